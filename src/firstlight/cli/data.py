@@ -1,0 +1,5 @@
+"""Commands that bring data in and check it."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,1 @@
+"""Users' files, the event log, and the data checks."""

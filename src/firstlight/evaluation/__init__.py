@@ -1,0 +1,1 @@
+"""Metrics, replay, experiment statistics and the gate's rules."""

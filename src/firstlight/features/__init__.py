@@ -1,0 +1,1 @@
+"""Transforms that training and serving share, and the Feast store."""

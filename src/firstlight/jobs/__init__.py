@@ -1,0 +1,1 @@
+"""The pipeline's steps. The command line, the components and the simulator all call these."""

@@ -1,0 +1,1 @@
+"""The towers and the ranker in Keras: the only code that imports TensorFlow."""

@@ -1,0 +1,1 @@
+"""What the funnel runs on: loaded model versions, item state and arm assignment."""

@@ -1,0 +1,1 @@
+"""A seeded platform whose truth is known."""
