@@ -1,5 +1,84 @@
 """Commands that bring data in and check it."""
 
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
 import typer
 
+from firstlight.cli.common import HomeOption, JsonOption, report
+
 app = typer.Typer()
+
+_MAP_HELP = (
+    "Repeatable. A column: user_id=uid. With its unit: dwell_s=watch_time:ms. Words for an event kind: click=play,tap."
+)
+
+
+@app.command("import")
+def import_(
+    stream: Annotated[Literal["items", "events", "users"], typer.Argument(help="What the files hold.")],
+    files: Annotated[list[Path], typer.Argument(help="CSV, TSV, JSON Lines or Parquet files, or folders of them.")],
+    preset: Annotated[str | None, typer.Option(help="A public data set's columns: kuairand or movielens.")] = None,
+    maps: Annotated[list[str] | None, typer.Option("--map", metavar="OURS=THEIRS", help=_MAP_HELP)] = None,
+    kind: Annotated[str | None, typer.Option(help="Give every event this kind.")] = None,
+    time_format: Annotated[str | None, typer.Option(help="For times such as 03/04/2026: '%d/%m/%Y'.")] = None,
+    timezone: Annotated[str | None, typer.Option(help="The zone of times that name none. By default UTC.")] = None,
+    decimal: Annotated[str | None, typer.Option(help="The decimal mark, where numbers are ambiguous.")] = None,
+    encoding: Annotated[str | None, typer.Option(help="For text that is not UTF-8: cp1252, utf-16.")] = None,
+    skip_bad_rows: Annotated[bool, typer.Option("--skip-bad-rows", help="Set bad rows aside in a file.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what was understood, and store nothing.")] = False,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Add items, events or users to the log. Importing a file again changes nothing."""
+    from firstlight.data.importing import ImportOptions, import_files
+    from firstlight.home import Home
+
+    options = ImportOptions(
+        preset=preset,
+        mapping=_mapping(maps or []),
+        kind=kind,
+        time_format=time_format,
+        timezone=timezone,
+        decimal=decimal,
+        encoding=encoding,
+        skip_bad_rows=skip_bad_rows,
+        dry_run=dry_run,
+    )
+    report(asdict(import_files(Home.create(home), stream, files, options)), as_json, _render_import)
+
+
+def _mapping(pairs: list[str]) -> dict[str, str]:
+    mapping: dict[str, str] = {}
+    for pair in pairs:
+        ours, _, theirs = map(str.strip, pair.partition("="))
+        if not ours or not theirs:
+            raise typer.BadParameter(f"{pair!r} is not OURS=THEIRS, as in user_id=uid.", param_hint="--map")
+        mapping[ours] = f"{mapping[ours]},{theirs}" if ours in mapping else theirs
+    return mapping
+
+
+def _render_import(summary: dict[str, Any]) -> str:
+    lines = [
+        "{stream}: {read:,} rows read, {added:,} records {verb}, {merged:,} repeats merged, "
+        "{already_stored:,} already stored, {set_aside:,} set aside.".format(
+            **summary, verb="to add" if summary["dry_run"] else "added"
+        )
+    ]
+    if summary["conflicts"]:
+        lines.append(
+            f"{summary['conflicts']:,} differed from a record with the same ID and date, and the fuller one was kept. "
+            "To choose, give the right one a later updated_at."
+        )
+    if summary["set_aside_file"]:
+        lines.append(f"The rows set aside, with reasons: {summary['set_aside_file']}")
+    if summary["ignored_columns"]:
+        lines.append(f"Ignored columns: {', '.join(summary['ignored_columns'])}.")
+    lines += summary["hints"]
+    if summary["dry_run"]:
+        lines += ["Columns:", *(f"  {ours} <- {theirs}" for ours, theirs in summary["columns"].items())]
+        lines += ["First records:"]
+        lines += ["  " + ", ".join(f"{name}={value!s:.60}" for name, value in row.items()) for row in summary["sample"]]
+        lines.append("This was a dry run: nothing was stored.")
+    return "\n".join(lines)

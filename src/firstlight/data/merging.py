@@ -1,0 +1,92 @@
+"""Which of an import's records the log still lacks."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from firstlight.data.records import ID, Entity, query
+from firstlight.schema import SCHEMAS, TIME
+
+CLICK_WINDOW_MINUTES = 30
+
+
+@dataclass(frozen=True)
+class Merged:
+    new: pa.Table
+    # Records left once the import's own repeats are merged, whether or not the log holds them.
+    distinct: int
+    # Records that lost to a different one with the same ID and date.
+    conflicts: int = 0
+
+
+_JOIN_CLICKS = f"""
+WITH impressions AS (
+    SELECT user_id, item_id, timestamp, min(request_id) AS request_id FROM events
+    SEMI JOIN clicks USING (user_id, item_id) WHERE kind = 'impression' GROUP BY ALL
+), joined AS (
+    SELECT c.*, i.timestamp AS shown_at, i.request_id AS shown_in,
+           c.timestamp - i.timestamp <= INTERVAL {CLICK_WINDOW_MINUTES} MINUTE AS near
+    FROM clicks c ASOF LEFT JOIN impressions i
+        ON c.user_id = i.user_id AND c.item_id = i.item_id AND c.timestamp >= i.timestamp
+)
+SELECT * EXCLUDE (shown_at, shown_in, near)
+    REPLACE (if(near, shown_at, timestamp) AS timestamp, if(near, shown_in, NULL) AS request_id)
+FROM joined
+"""
+
+
+def merge_events(events: pa.Table, stored: pa.Table) -> Merged:
+    lone = pc.and_(pc.equal(events["kind"], "click"), pc.is_null(events["request_id"]))
+    clicks = query(_JOIN_CLICKS, events=events, clicks=events.filter(lone))
+    distinct = query("FROM others UNION FROM clicks", others=events.filter(pc.invert(lone)), clicks=clicks)
+    new = query(
+        """FROM (FROM events EXCEPT SELECT * EXCLUDE (arrival) FROM stored
+                 WHERE timestamp IN (SELECT timestamp FROM events)) ORDER BY ALL""",
+        events=distinct,
+        stored=stored,
+    )
+    return Merged(new, len(distinct))
+
+
+# Of two records with one ID and date the fuller wins, and then the hash decides, so that no order of files matters.
+_VERSIONS = """
+WITH distinct_given AS (
+    SELECT id, valid_from, content, min(row) AS row FROM given GROUP BY ALL
+), best AS (
+    SELECT id, valid_from, max(content) AS content, arg_max(row, content) AS row, count(*) - 1 AS beaten
+    FROM distinct_given GROUP BY ALL
+), dated AS (
+    SELECT id, valid_from, arg_max(content, row) AS content FROM stored WHERE NOT undated GROUP BY ALL
+), undated AS (
+    SELECT id, arg_max(content, row) AS content FROM stored WHERE undated GROUP BY ALL
+)
+SELECT best.row, beaten + coalesce(best.content < dated.content, false)::INT AS conflicts,
+       if(best.valid_from IS NULL, best.content IS DISTINCT FROM undated.content,
+          coalesce(best.content > dated.content, true)) AS new,
+       coalesce(best.valid_from, if(undated.id IS NULL, NULL, $now)) AS valid_from
+FROM best LEFT JOIN dated USING (id, valid_from) LEFT JOIN undated USING (id) ORDER BY best.id, best.valid_from
+"""
+
+
+def merge_versions(entity: Entity, given: pa.Table, stored: pa.Table, now: datetime, changes: list[datetime]) -> Merged:
+    """`changes` are the times at which earlier imports dated a change, as this one may with `now`."""
+    undated = pc.or_(pc.is_null(stored["valid_from"]), pc.is_in(stored["valid_from"], pa.array(changes, TIME)))
+    if "updated_at" in stored.column_names:
+        undated = pc.is_null(stored["updated_at"])
+    held = _contents(entity, stored).append_column("undated", undated)
+    best = query(_VERSIONS, {"now": now}, given=_contents(entity, given), stored=held)
+    kept = best.filter(best["new"])
+    new = given.take(kept["row"]).drop_columns("valid_from").append_column("valid_from", kept["valid_from"])
+    return Merged(new, len(best), int(pc.sum(best["conflicts"], min_count=0).as_py()))
+
+
+def _contents(entity: Entity, table: pa.Table) -> pa.Table:
+    """Each record's ID, date, row number, and a value that equal records share."""
+    fields = ", ".join(name for name in SCHEMAS[entity].names if name != "valid_from")
+    return query(
+        f"""SELECT id, valid_from, row, {{'size': length(text), 'hash': md5(text)}} AS content
+            FROM (SELECT {ID[entity]} AS id, valid_from, row, json_array({fields})::VARCHAR AS text FROM records)""",
+        records=table.append_column("row", pa.arange(0, len(table))),
+    )
