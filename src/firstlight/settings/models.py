@@ -1,17 +1,41 @@
 """Settings of the models."""
 
+from pydantic import Field, PositiveFloat, PositiveInt
+
 from firstlight.settings.section import Section
 
 
-class TwoTowerSettings(Section):
+class ModelSettings(Section):
+    dim: int = Field(128, ge=4, le=1_024)
+    """The width of an item's vector."""
+    epochs: PositiveInt = 8
+    """The most passes over the log. Training stops sooner when held-out items stop improving."""
+    batch_size: int = Field(1_024, ge=2, le=16_384)
+    """The most examples in one step. A small log takes smaller steps."""
+    negatives: int = Field(512, ge=1, le=16_384)
+    """Items drawn as negatives for each step, beside the batch's own."""
+    learning_rate: PositiveFloat = 0.1
+    """Adagrad's rate for the embedding tables."""
+    token_dropout: float = Field(0.3, ge=0, lt=1)
+    """The share of an item's tokens hidden in each step."""
+
+
+class TwoTowerSettings(ModelSettings):
     item_id_and_popularity: bool = False
     """Give the item tower an ID embedding and popularity features, for the paper's ablation."""
 
 
-class RealtimeSettings(Section):
+class RealtimeSettings(ModelSettings):
+    epochs: PositiveInt = 2
+    """Passes over the log in a first run. A warm run makes one."""
     fresh_labels_only: bool = False
     """Train only on positives of fresh and tail items, as the paper does."""
+    evict_after_days: PositiveFloat = 30
+    """A warm run drops the ID row of an item that no label or history has referred to for this long."""
 
 
-class RankerSettings(Section):
-    pass
+class RankerSettings(ModelSettings):
+    dim: int = Field(64, ge=4, le=1_024)
+    """The width of an item's vector."""
+    epochs: PositiveInt = 4
+    """The most passes over the log. Training stops sooner when held-out items stop improving."""

@@ -1,0 +1,139 @@
+"""Train a model on a dataset, and write it as a version's folder."""
+
+import logging
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from firstlight.errors import InputError
+from firstlight.features.dataset import Dataset
+from firstlight.features.history import is_positive
+from firstlight.models.batches import Batches
+from firstlight.models.export import export
+from firstlight.models.learner import Learner, Shape, learner_for
+from firstlight.models.vocabulary import Checkpoint, build_encoder, choose_ids, describe, initial_tables
+from firstlight.schema import Array
+from firstlight.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+KINDS = ("two_tower", "realtime", "ranker")
+_HELD_OUT_SHARE, _MIN_HELD_OUT_ITEMS, _MAX_HELD_OUT_EXAMPLES = 0.1, 10, 20_000
+# An epoch must cut the held-out loss by this share to be worth another.
+_MIN_GAIN = 0.001
+# A process's runs share their learners.
+_one_run = threading.Lock()
+
+
+def train(kind: str, dataset: Dataset, settings: Settings, out: Path, warm: Path | None = None) -> dict[str, float]:
+    """Learn from the labelled exposures, write the model into `out`, and return the run's metrics.
+
+    With `warm`, an earlier version's folder, make one pass from where that version stopped.
+    """
+    started = time.perf_counter()
+    examples = _examples(kind, dataset, settings)
+    checkpoint = Checkpoint.load(warm) if warm else None
+    if checkpoint and checkpoint.encoder.card.kind != kind:
+        raise InputError(f"A {kind} model cannot start from {warm}, which is a {checkpoint.encoder.card.kind} model.")
+    card = describe(kind, dataset, settings, checkpoint)
+    ids, referred_at = choose_ids(dataset, examples, settings, checkpoint) if card.ids else np.zeros((2, 0), np.uint64)
+    encoder, items = build_encoder(card, dataset, ids, checkpoint)
+    random = np.random.default_rng(settings.seed)
+    batches = Batches(dataset, encoder, items, getattr(settings, kind), random)
+    with _one_run:
+        learner = learner_for(Shape(card.dim, card.embedding_width, card.ids, ranks=kind == "ranker"))
+        learner.restore(
+            (checkpoint.state if checkpoint else learner.blank) | initial_tables(encoder, checkpoint, random)
+        )
+        metrics = _Run(learner, batches).fit(examples, warm=checkpoint is not None)
+        counted = examples if card.ids else examples[:0]
+        encoder.trend.add(items.ids[dataset.item_row[counted]], batches.entries["time"][counted], card.at)
+        out.mkdir(parents=True, exist_ok=True)
+        export(learner, encoder, items, out)
+        learner.save(out / "keras")
+    np.save(out / "keras" / "referred_at.npy", referred_at)
+    encoder.save(out)
+    metrics |= {"examples": len(examples), "tokens": len(encoder.tokens) - len(ids), "ids": len(ids)}
+    return {name: float(value) for name, value in metrics.items()} | {"seconds": time.perf_counter() - started}
+
+
+def _examples(kind: str, dataset: Dataset, settings: Settings) -> Array:
+    """The exposures that the model learns from: the labelled positives, or for the ranker all that are labelled."""
+    if kind not in KINDS:
+        raise InputError(f"There is no model '{kind}'. Choose one of {', '.join(KINDS)}.")
+    positive, known = is_positive(dataset.timelines.entries["flags"]), dataset.item_row >= 0
+    labelled = dataset.labelled & known
+    if (positive & labelled).any():
+        return (labelled if kind == "ranker" else positive & labelled).nonzero()[0]
+    if not positive.any():
+        cause = (
+            f"none of the {len(positive):,} exposures is a click with {settings.events.good_click_s:g} s of dwell "
+            "or more. Import more events, or lower `events.good_click_s`"
+        )
+    elif not (positive & known).any():
+        cause = f"all {positive.sum():,} are on items unknown at the time. Import those items"
+    else:
+        cause = f"all {positive.sum():,} are held out for the gate or otherwise not labels. Import more events"
+    raise InputError(f"Training {kind} needs positives, and {cause}.")
+
+
+@dataclass
+class _Run:
+    learner: Learner
+    batches: Batches
+
+    def fit(self, examples: Array, warm: bool) -> dict[str, float]:
+        dataset, card, epochs = self.batches.dataset, self.batches.encoder.card, self.batches.settings.epochs
+        # Only items that have had their chance are negatives: an unseen upload has not been turned down.
+        pool = self.batches.encoder.trend.counts[self.batches.items.ids, -1] > 0
+        pool[dataset.catalogue_size :] = False
+        pool[dataset.item_row[dataset.labelled & (dataset.item_row >= 0)]] = True
+        if card.kind == "ranker" and not warm:
+            self._start_at_base_rates(examples)
+        held = self._hold_out(examples)
+        metrics: dict[str, float] = {}
+        if warm or card.kind == "realtime" or epochs == 1 or not held.any():
+            metrics["epochs"] = 1 if warm else epochs
+            for _ in range(int(metrics["epochs"]) - 1):
+                self._epoch(examples, pool)
+        else:
+            metrics = self._stop_early(examples, pool, held, epochs - 1)
+        return metrics | {"loss": self._epoch(examples, pool)}
+
+    def _hold_out(self, examples: Array) -> Array:
+        """The item rows that judge when to stop, with every version of an item on one side. None in a tiny log."""
+        keys = np.unique(self.batches.entries["item"][examples])
+        count = int(len(keys) * _HELD_OUT_SHARE)
+        chosen = self.batches.random.permutation(keys)[: count if count >= _MIN_HELD_OUT_ITEMS else 0]
+        return np.isin(self.batches.keys, chosen)
+
+    def _stop_early(self, examples: Array, pool: Array, held: Array, epochs: int) -> dict[str, float]:
+        """Train without the held-out items, and go back to the epoch that predicted them best."""
+        judging = held[self.batches.dataset.item_row[examples]]
+        judges = self.batches.random.permutation(examples[judging])[:_MAX_HELD_OUT_EXAMPLES]
+        validation = list(self.batches.epoch(judges, pool & held, dropout=0))
+        best, best_epoch, state = np.inf, 0, self.learner.blank
+        for epoch in range(1, epochs + 1):
+            self._epoch(examples[~judging], pool & ~held)
+            loss = sum(self.learner.step(batch, rate=0) for batch in validation) / len(judges)
+            logger.debug("Training %s: epoch %d, held-out loss %.4f", self.batches.encoder.card.kind, epoch, loss)
+            if epoch > 1 and not loss < best:
+                self.learner.restore(state)
+                break
+            gain, best, best_epoch, state = best - loss, loss, epoch, self.learner.state()
+            if gain < _MIN_GAIN * loss:
+                break
+        return {"held_out_loss": best, "epochs": best_epoch + 1}
+
+    def _epoch(self, examples: Array, pool: Array) -> float:
+        settings = self.batches.settings
+        batches = self.batches.epoch(examples, pool, settings.token_dropout)
+        return sum(self.learner.step(batch, settings.learning_rate) for batch in batches) / len(examples)
+
+    def _start_at_base_rates(self, examples: Array) -> None:
+        positives = is_positive(self.batches.entries["flags"][examples]).sum()
+        odds = (positives + 1) / (len(examples) - positives + 1)
+        self.learner.head.base.assign(np.log([min(odds, 1), max(self.batches.dwell[examples].mean(), 1e-3)]))
