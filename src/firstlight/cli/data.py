@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from firstlight.cli.common import HomeOption, JsonOption, report
+from firstlight.cli.common import AtOption, HomeOption, JsonOption, report
 
 app = typer.Typer()
 
@@ -47,6 +47,22 @@ def import_(
         dry_run=dry_run,
     )
     report(asdict(import_files(Home.create(home), stream, files, options)), as_json, _render_import)
+
+
+@app.command()
+def check(at: AtOption = None, home: HomeOption = None, as_json: JsonOption = False) -> None:
+    """Run the data checks. The exit status is 3 if one of them would stop training."""
+    from firstlight.home import Home
+    from firstlight.jobs.check import run_checks
+
+    result = run_checks(Home.open(home), at)
+    report({**result.summary(), "checks": list(map(asdict, result.outcomes))}, as_json, _render_checks)
+    result.stop_if_failed()
+
+
+def _render_checks(result: dict[str, Any]) -> str:
+    passed = sum(outcome["passed"] for outcome in result["checks"])
+    return f"Data checks: {passed} passed, {len(result['warned'])} warned, {len(result['failed'])} failed."
 
 
 def _mapping(pairs: list[str]) -> dict[str, str]:

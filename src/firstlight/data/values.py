@@ -112,7 +112,7 @@ def _quantity(name: str, clean: str, value: str, unit: str | None) -> Field:
         Rule(
             "{0} IS NOT NULL AND {1} IS NULL",
             "is not a plain number",
-            "Write digits only, name the decimal mark with --decimal , or --decimal .",
+            "Write a bare number (for 1,234.5 give --decimal '.', and for 1.234,5 --decimal ',')",
         ),
         Rule("NOT isfinite({1})", "is not a finite number", "Leave it empty"),
     ]
