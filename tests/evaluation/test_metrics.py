@@ -145,7 +145,8 @@ def test_user_metrics(name, ann_bob_cat_dan, mean):
 def test_user_metrics_by_corpus_and_for_a_slice():
     by_corpus = metrics.user_metrics(PAGES, by="corpus")
     assert values(by_corpus["dwell_s"]) == {"p": 62, "q": 40}
-    assert by_corpus["good_ctr"].denominators.tolist() == [5, 2]
+    assert by_corpus["dwell_s"].denominators.tolist() == [5, 2]
+    assert by_corpus["slot_good_ctr"].denominators.tolist() == [3, 0]
     bob = metrics.user_metrics(PAGES, by="corpus", users=pa.array(["bob"]))
     assert (values(bob["dwell_s"]), bob["good_ctr"].denominators.tolist()) == ({"p": 5, "q": 0}, [2, 0])
 

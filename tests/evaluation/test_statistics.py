@@ -35,6 +35,13 @@ def test_the_luck_of_the_corpus_widens_a_co_diverted_interval():
     assert relative_change(*users, corpus=(units([1_000]), units([1_100]))).interval is None
 
 
+def test_a_provider_that_crowds_out_the_others_widens_it_too():
+    users = units([9, 11] * 50), units([10, 12] * 50)
+    even, crowded = (units([49, 51] * 50 + [0], [100] * 100 + [giant]) for giant in (0, 10_000))
+    assert relative_change(*users, corpus=(even, even)).significant
+    assert not relative_change(*users, corpus=(crowded, even)).significant
+
+
 @pytest.mark.parametrize(
     ("control", "treatment", "expected"),
     [

@@ -110,7 +110,9 @@ def user_metrics(
 
     Fresh means within `max_age_days` of publication, wherever on the page, so an arm with no slot has a value too.
     A provider's size is its positives before `start`; one that arrives later is small.
+
     By `corpus`, the same exposures are summed for each provider or item, as a co-diverted `relative_change` needs.
+    Sums then carry their exposures as denominators.
     """
     described = study.query(
         """WITH sizes AS (
@@ -124,12 +126,14 @@ def user_metrics(
     )
     if users is not None:
         described = described.filter(pc.is_in(described["user_id"], users))
+    definitions = _USER_METRICS
     if by == "user":
         described = described.append_column("id", described["user_id"])
     else:
         described = study.query("FROM corpus LEFT JOIN described USING (item_id)", described=described)
+        definitions = {name: [*aggregates, "count(user_id)"][:2] for name, aggregates in definitions.items()}
     sql = "SELECT id, {} FROM described GROUP BY id ORDER BY id"
     return {
         name: Units.of(query(sql.format(", ".join(aggregates)), described=described))
-        for name, aggregates in _USER_METRICS.items()
+        for name, aggregates in definitions.items()
     }

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,7 +47,8 @@ def relative_change(control: Units, treatment: Units, corpus: tuple[Units, Units
     before, after = control.mean, treatment.mean
     if not before or after is None:
         return Change(before, after, None, None)
-    margin = math.hypot(_log_margin(control, treatment), _log_margin(*corpus) if corpus else 0)
+    drawn = _corpus_margin(*corpus, is_rate=control.denominators is not None) if corpus else 0
+    margin = math.hypot(_log_margin(control, treatment), drawn)
     ratio = after / before
     interval = (ratio / math.exp(margin) - 1, ratio * math.exp(margin) - 1) if margin > 0 else None
     return Change(before, after, ratio - 1, interval)
@@ -93,6 +94,15 @@ def _log_margin(control: Units, treatment: Units) -> float:
     with np.errstate(divide="ignore", invalid="ignore"):  # arms with no variance give NaN
         result = _test().analyze_aggregates(_aggregates(control), _aggregates(treatment))
     return math.log1p(result.rel_effect_size_ci_upper) - math.log1p(result.rel_effect_size)
+
+
+def _corpus_margin(control: Units, treatment: Units, is_rate: bool) -> float:
+    """Providers may add to their arm's attention, as in a sum, or compete for it, as in a rate. The wider counts."""
+    competing = _log_margin(control, treatment)
+    if is_rate:
+        return competing
+    adding = _log_margin(replace(control, denominators=None), replace(treatment, denominators=None))
+    return float(np.maximum(competing, adding))
 
 
 def _suffices(units: Units, share: float = 1) -> bool:
