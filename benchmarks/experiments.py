@@ -1,0 +1,167 @@
+"""Whether experiment intervals keep their word: false alarms in A/A splits, and coverage of a planted effect."""
+
+import json
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from firstlight.data.importing import import_files
+from firstlight.data.options import ImportOptions
+from firstlight.data.records import Records, merge_exposures
+from firstlight.evaluation.metrics import corpus_metrics, user_metrics
+from firstlight.evaluation.statistics import relative_change, sample_ratio
+from firstlight.evaluation.study import Study
+from firstlight.home import Home
+from firstlight.runtime.assignment import buckets
+from firstlight.schema import DAY, DECISIONS, seconds
+from firstlight.simulation.world import World, WorldConfig
+
+KUAIRAND = Path(__file__).parents[2] / "shared" / "data" / "kuairand"
+SPLITS, PLANTED_SPLITS, CLOSED_LOOPS = 2_000, 1_000, 100
+K, DISCOVERED_POSITIVES, DISCOVERED_DAYS, GRADUATION = 3, 1, 3, 20
+PLANTED_LOSS = 0.15
+
+
+def exposures_of(*events):
+    return merge_exposures(pa.concat_tables(events), DECISIONS.empty_table(), has_dwell=True, good_click_s=10)
+
+
+def run_with_random_slot(world, days):
+    """Show an upload of the last week, drawn at random, in every slot. Returns the events."""
+    rng, events = np.random.default_rng(world.config.seed), []
+    for _ in range(days * world.config.steps_per_day):
+        items = world.items
+        fresh = items["item_id"].filter(seconds(items["published_at"]) > world.now - 7 * DAY)
+        events.append(world.step(fresh.take(rng.integers(len(fresh), size=len(world.requests())))).events)
+    return events
+
+
+def simulated_study(seed):
+    world = World(WorldConfig(seed=seed))
+    history, start = world.warm_up(7)[2], world.now
+    exposures = exposures_of(history, *run_with_random_slot(world, 14))
+    return Study(exposures, world.items, start, world.now, max_age_days=7, graduation=GRADUATION)
+
+
+def kuairand_study():
+    """Its videos are all 2 weeks old when the log begins, so 21 days of freshness end within the study."""
+    with tempfile.TemporaryDirectory() as folder:
+        home = Home.create(Path(folder) / "home")
+        for stream, pattern in (("items", "video_*.csv"), ("events", "log_*.csv")):
+            import_files(home, stream, KUAIRAND.glob(pattern), ImportOptions(preset="kuairand"))
+        exposures, items = Records(home).exposures(), Records(home).current("items")
+    days = seconds(exposures["timestamp"]) // DAY
+    return Study(exposures, items, (days.min() + 4) * DAY, days.max() * DAY, max_age_days=21, graduation=GRADUATION)
+
+
+def measure(study):
+    """Each metric that the log has anything for, by its name and its unit."""
+    sides = {"provider": corpus_metrics(study, K, DISCOVERED_POSITIVES, DISCOVERED_DAYS), "user": user_metrics(study)}
+    return {(name, side): units for side, metrics in sides.items() for name, units in metrics.items() if units.total}
+
+
+def plant(study):
+    """The log under a treatment that loses some of the study's uploads, of its exposures and of its clicks."""
+    rng, exposures, items = np.random.default_rng(0), study.exposures, study.items
+
+    def spared(times):
+        return (seconds(times) < study.start) | (rng.random(len(times)) >= PLANTED_LOSS)
+
+    clicked = spared(exposures["timestamp"])
+    for name in ("positive", "dwell_s"):
+        column = exposures[name].to_numpy() * clicked
+        exposures = exposures.drop_columns(name).append_column(name, pa.array(column))
+    exposures = exposures.filter(spared(exposures["timestamp"]))
+    return replace(study, exposures=exposures, items=items.filter(spared(items["published_at"])))
+
+
+def halves(ids):
+    """`SPLITS` rows of who is treated. Each of a bucket's leading bits is a split, which spares most of the hashing."""
+    salts = (buckets(f"split {n}", ids) for n in range(SPLITS // 16))
+    return np.array([bucket * 2**bit % 1 < 0.5 for bucket in salts for bit in range(16)])
+
+
+def split_log(study):
+    """Each metric's false alarms and coverage, over the splits that gave an interval, and the sample-ratio alarms."""
+    plain, planted = measure(study), measure(plant(study))
+    ids = {side: units.ids for (_, side), units in plain.items()}
+    splits = {side: halves(ids[side]) for side in ids}
+    figures = {}
+    for (name, side), units in plain.items():
+        changed = planted[name, side]
+        rows = pc.index_in(changed.ids, units.ids).to_numpy()
+        truth, alarms, covered = changed.mean / units.mean - 1, [], []
+        for treated in splits[side]:
+            if (change := relative_change(units.where(~treated), units.where(treated))).interval:
+                alarms.append(change.significant)
+        for treated in splits[side][:PLANTED_SPLITS]:
+            if interval := relative_change(units.where(~treated), changed.where(treated.take(rows))).interval:
+                covered.append(interval[0] <= truth <= interval[1])
+        figures[name] = {"false_alarm": rate(alarms), "intervals": len(alarms), "planted": round(truth, 3)}
+        figures[name]["coverage"] = rate(covered)
+    counts = {side: [[row.sum(), (~row).sum()] for row in splits[side]] for side in ids}
+    return figures, {side: rate([sample_ratio(pair, [1, 1]).mismatch for pair in counts[side]]) for side in ids}
+
+
+def closed_loops():
+    """A/A experiments that really are co-diverted, which splitting a finished log cannot imitate.
+
+    Returns each metric's false alarms, and those that the user metrics would have with users as the only unit.
+    """
+    warm = World(WorldConfig(seed=2, steps_per_day=2, users=4_000))
+    history, alarms, naive = warm.warm_up(3)[2], {}, {}
+    for n in range(CLOSED_LOOPS):
+
+        def treated(ids, salt=f"loop {n}"):
+            return buckets(salt, ids) < 0.5
+
+        def arms(units):
+            return units.where(~treated(units.ids)), units.where(treated(units.ids))
+
+        world = warm.copy()
+        world.divert(lambda users: treated(users["user_id"]), lambda items: treated(items["provider_id"]))
+        items, _, events = world.warm_up(7)
+        study = Study(exposures_of(history, events), items, warm.now, world.now, 7, GRADUATION)
+        by_corpus = user_metrics(study, by="corpus")
+        for (name, side), units in measure(study).items():
+            change = relative_change(*arms(units), arms(by_corpus[name]) if side == "user" else None)
+            if change.interval:
+                alarms.setdefault(name, []).append(change.significant)
+                if side == "user":
+                    naive.setdefault(name, []).append(relative_change(*arms(units)).significant)
+    return [{name: rate(found) for name, found in kind.items()} for kind in (alarms, naive)]
+
+
+def rate(outcomes):
+    return round(float(np.mean(outcomes)), 4) if outcomes else None
+
+
+def main():
+    studies = {"simulated_0": simulated_study(0), "simulated_1": simulated_study(1), "kuairand": kuairand_study()}
+    logs, mismatches = {}, {}
+    for log, study in studies.items():
+        logs[log], mismatches[log] = split_log(study)
+        for name, figures in logs[log].items():
+            print(f"{log:12} {name:24}", *(f"{key} {value}" for key, value in figures.items()), sep="  ", flush=True)
+    rows = [figures for metrics in logs.values() for figures in metrics.values() if figures["intervals"]]
+    co_diverted, users_only = closed_loops()
+    result = {
+        "splits": SPLITS,
+        "planted_splits": PLANTED_SPLITS,
+        "aa_false_alarm_max": max(row["false_alarm"] for row in rows),
+        "interval_coverage": min(row["coverage"] for row in rows if row["coverage"] is not None),
+        "sample_ratio_false_alarms": mismatches,
+        "closed_loops": CLOSED_LOOPS,
+        "co_diverted_false_alarms": co_diverted,
+        "co_diverted_false_alarms_by_users_only": users_only,
+        "logs": logs,
+    }
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()
