@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -21,33 +22,35 @@ class Merged:
     conflicts: int = 0
 
 
-_JOIN_CLICKS = f"""
-WITH impressions AS (
-    SELECT user_id, item_id, timestamp, min(request_id) AS request_id FROM events
-    SEMI JOIN clicks USING (user_id, item_id) WHERE kind = 'impression' GROUP BY ALL
-), joined AS (
-    SELECT c.*, i.timestamp AS shown_at, i.request_id AS shown_in,
-           c.timestamp - i.timestamp <= INTERVAL {CLICK_WINDOW_MINUTES} MINUTE AS near
-    FROM clicks c ASOF LEFT JOIN impressions i
-        ON c.user_id = i.user_id AND c.item_id = i.item_id AND c.timestamp >= i.timestamp
-)
-SELECT * EXCLUDE (shown_at, shown_in, near)
-    REPLACE (if(near, shown_at, timestamp) AS timestamp, if(near, shown_in, NULL) AS request_id)
-FROM joined
-"""
-
-
 def merge_events(events: pa.Table, stored: pa.Table) -> Merged:
+    distinct = query("SELECT DISTINCT * FROM events ORDER BY ALL", events=_join_clicks(events))
+    overlap = stored.filter(pc.is_in(stored["timestamp"], distinct["timestamp"].cast(TIME).unique()))
+    if not len(overlap):
+        return Merged(distinct, len(distinct))
+    sql = "FROM (FROM events EXCEPT SELECT * EXCLUDE (arrival) FROM stored) ORDER BY ALL"
+    return Merged(query(sql, events=distinct, stored=overlap), len(distinct))
+
+
+def _join_clicks(events: pa.Table) -> pa.Table:
+    """Give each click with no request_id the time and request_id of the impression that it follows."""
     lone = pc.and_(pc.equal(events["kind"], "click"), pc.is_null(events["request_id"]))
-    clicks = query(_JOIN_CLICKS, events=events, clicks=events.filter(lone))
-    distinct = query("FROM others UNION FROM clicks", others=events.filter(pc.invert(lone)), clicks=clicks)
-    new = query(
-        """FROM (FROM events EXCEPT SELECT * EXCLUDE (arrival) FROM stored
-                 WHERE timestamp IN (SELECT timestamp FROM events)) ORDER BY ALL""",
-        events=distinct,
-        stored=stored,
-    )
-    return Merged(new, len(distinct))
+    if not pc.any(lone).as_py():
+        return events
+    # One sort puts each click after its impression. An ASOF join takes many minutes over millions of pairs.
+    events = query("FROM events ORDER BY user_id, item_id, timestamp, kind DESC, request_id", events=events)
+    rows = np.arange(len(events))
+    shown = pc.equal(events["kind"], "impression").to_numpy()
+    latest = np.maximum.accumulate(np.where(shown, rows, 0))
+    times = events["timestamp"].cast(pa.int64()).to_numpy()
+    joins = pc.and_(pc.equal(events["kind"], "click"), pc.is_null(events["request_id"])).to_numpy()
+    joins = joins & shown[latest] & (times - times[latest] <= CLICK_WINDOW_MINUTES * 60e6)
+    for name in ("user_id", "item_id"):
+        joins &= pc.equal(events[name], events[name].take(latest)).to_numpy()
+    for name in ("timestamp", "request_id"):
+        events = events.set_column(
+            events.column_names.index(name), name, events[name].take(np.where(joins, latest, rows))
+        )
+    return events
 
 
 # Of two records with one ID and date the fuller wins, and then the hash decides, so that no order of files matters.

@@ -121,13 +121,14 @@ def copy_as_text(path: Path, copy: Path, encoding: str | None) -> None:
 
 def load_json(db: DuckDBPyConnection, name: str, copy: Path) -> Source:
     """Every value is taken as text, since DuckDB's own JSON reader would retype IDs that look like dates."""
-    _read_csv(db, name, copy, ["line"], "\x01", quote="", skip=0)
+    if rejects := _read_csv(db, name, copy, ["line"], "\x01", quote="", skip=0):
+        raise InputError(f"{name}, line {min(rejects)} holds a raw control character. Nothing was imported.")
     db.execute(
         """CREATE OR REPLACE TABLE lines AS SELECT rowid + 1 AS number, c0 AS text,
                coalesce(try(json_type(c0)) = 'OBJECT', false) AS sound FROM raw WHERE trim(c0, ' \t') <> ''"""
     )
     keys = db.sql("SELECT DISTINCT unnest(json_keys(text)) FROM lines WHERE sound ORDER BY 1").fetchall()
-    columns = [key for (key,) in keys]
+    columns = [key for (key,) in keys] or ["(no keys)"] * len(db.sql("FROM lines WHERE sound LIMIT 1").fetchall())
     pointers = ", ".join(literal("/" + key.replace("~", "~0").replace("/", "~1")) for key in columns or [""])
     values = ", ".join(f"v[{index + 1}] AS c{index}" for index in range(len(columns) or 1))
     db.execute(

@@ -48,6 +48,10 @@ def _parse(
 ) -> list[tuple[str, str, Rule]]:
     """Fill `parsed` with each field's cleaned input and value. Return each rule with its field's name and input."""
     blank = " AND ".join(f"tidy(c{index}::VARCHAR) IS NULL" for index in range(len(source.columns)))
+    if source.delimiter:
+        # Files that were joined end to end repeat their header.
+        header = " AND ".join(f"trim(c{i}) = {literal(column)}" for i, column in enumerate(source.columns) if column)
+        blank = f"({blank}) OR ({header})"
     picks = ", ".join(f"{sql} AS given{index}" for index, sql in enumerate(match.sql.values()))
     picked = f"SELECT rowid AS row, {picks} FROM raw WHERE CASE WHEN {blank} THEN false ELSE true END"
     decimal = options.decimal or _decimal_mark(db, source, picked, match, layout)
