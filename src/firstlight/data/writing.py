@@ -36,7 +36,7 @@ def write_table(table: pa.Table, path: Path | str) -> None:
 
 
 def _cell(field: pa.Field) -> str:
-    name = '"' + field.name.replace('"', '""') + '"'
+    name: str = '"' + field.name.replace('"', '""') + '"'
     if pa.types.is_integer(field.type) or pa.types.is_floating(field.type):
         return name
     text = f"array_to_string({name}, '|')" if pa.types.is_list(field.type) else f"{name}::VARCHAR"
