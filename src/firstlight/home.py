@@ -50,6 +50,10 @@ class Home:
                 shutil.copytree(_shipped() / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
         return home
 
+    @property
+    def tracking_uri(self) -> str:
+        return self.settings.registry.tracking_uri or f"sqlite:///{self.folder('mlflow') / 'mlflow.db'}"
+
     def folder(self, name: str) -> Path:
         """A folder for data, made on first use."""
         path = self.path / "data" / name

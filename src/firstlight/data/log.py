@@ -31,7 +31,8 @@ CREATE TABLE IF NOT EXISTS batches (
     newest_us INTEGER, segment TEXT, body BLOB);
 CREATE INDEX IF NOT EXISTS batches_by_stream ON batches (stream, arrival);
 CREATE TABLE IF NOT EXISTS controls (
-    id INTEGER PRIMARY KEY AUTOINCREMENT, topic TEXT NOT NULL, key TEXT NOT NULL, value TEXT NOT NULL, at REAL NOT NULL);
+    id INTEGER PRIMARY KEY AUTOINCREMENT, topic TEXT NOT NULL, key TEXT NOT NULL, value TEXT NOT NULL,
+    at REAL NOT NULL);
 CREATE INDEX IF NOT EXISTS controls_by_topic ON controls (topic, id);
 """
 
@@ -111,6 +112,11 @@ class EventLog:
                     break
             return after
         return int(self._db.execute("SELECT coalesce(max(arrival), 0) FROM batches").fetchone()[0])
+
+    def streams(self, after: int, until: int) -> set[Stream]:
+        """The streams that may have records in (`after`, `until`]."""
+        query = "SELECT DISTINCT stream FROM batches WHERE arrival > ? AND (arrival <= ? OR segment IS NOT NULL)"
+        return {stream for (stream,) in self._db.execute(query, (after, until))}
 
     def counts(self) -> dict[str, int]:
         """Stored records in each stream, duplicates included."""

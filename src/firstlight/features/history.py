@@ -1,5 +1,6 @@
 """A user's exposures as a packed array, and the part of them that a model reads."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -27,6 +28,15 @@ def pack(exposures: pa.Table) -> Array:
     bits = {"clicked": CLICKED, "long": LONG, "disliked": DISLIKED}
     entries["flags"] = sum(exposures[name].to_numpy() * bit for name, bit in bits.items())
     return entries
+
+
+def by_user(exposures: pa.Table) -> Iterator[tuple[str, Array]]:
+    """Each user with their entries, from exposures in time order."""
+    users = exposures["user_id"].combine_chunks().dictionary_encode()
+    codes = users.indices.to_numpy()
+    entries, ends = pack(exposures).take(codes.argsort(kind="stable")), np.bincount(codes).cumsum().tolist()
+    for user_id, start, end in zip(users.dictionary.to_pylist(), [0, *ends], ends, strict=False):
+        yield user_id, entries[start:end]
 
 
 def is_positive(flags: Array) -> Array:

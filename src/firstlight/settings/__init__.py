@@ -1,10 +1,13 @@
 """Settings, from `firstlight.toml` and `FIRSTLIGHT_SECTION__KEY`. The environment wins."""
 
+import json
 import os
+import re
 import tomllib
 from pathlib import Path
+from typing import Any
 
-from pydantic import Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
 from firstlight.errors import InputError
@@ -72,3 +75,20 @@ def explain(error: ValidationError) -> str:
         value = "" if isinstance(fault["input"], dict) else f" = {fault['input']!r}"
         lines.append(f"  {key}{value}: {'no such setting' if fault['type'] == 'extra_forbidden' else fault['msg']}")
     return "\n".join(lines)
+
+
+def describe(section: BaseModel, prefix: str = "") -> list[dict[str, Any]]:
+    """Every key with its value and meaning."""
+    rows = []
+    for name, field in type(section).model_fields.items():
+        if isinstance(value := getattr(section, name), BaseModel):
+            rows += describe(value, f"{prefix}{name}.")
+        else:
+            text = masked(json.dumps(section.model_dump(mode="json")[name]))
+            rows.append({"key": prefix + name, "value": text, "meaning": field.description})
+    return rows
+
+
+def masked(address: str) -> str:
+    """An address without its user and password."""
+    return re.sub(r"//[^/]*@", "//***@", address)

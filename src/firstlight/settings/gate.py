@@ -13,9 +13,9 @@ class GateSettings(Section):
     holdout_share: float = Field(0.1, gt=0, le=0.5)
     """The share of users, fixed by a salted hash, that no model trains on and the gate replays."""
     window_hours: PositiveFloat = 24
-    """The window of requests to replay. It widens until it holds `target_exposures`."""
-    target_exposures: PositiveInt = 8_000
-    """How many held-out exposures the gate replays, when the log has them."""
+    """The window of requests to replay. It widens until it holds `requests`."""
+    requests: PositiveInt = 8_000
+    """How many held-out requests the gate replays, when the log has them."""
     min_exposures: PositiveInt = 2_000
     """With fewer held-out exposures than this, the verdict is inconclusive."""
     duic_margin: Share = 0.15

@@ -1,0 +1,21 @@
+"""A version as an MLflow model. MLflow stores this file with the version and runs it on load, so nothing is pickled."""
+
+from pathlib import Path
+from typing import Any
+
+from mlflow.models import set_model
+from mlflow.pyfunc.model import PythonModel, PythonModelContext
+
+from firstlight.registry.signature import embed
+from firstlight.runtime.towers import Towers
+
+
+class FirstlightModel(PythonModel):
+    def load_context(self, context: PythonModelContext) -> None:
+        self.towers = Towers(Path(context.artifacts["model"]))
+
+    def predict(self, context, model_input, params=None) -> Any:  # type: ignore[no-untyped-def]
+        return embed(self.towers, model_input, (params or {}).get("tower", "item"))
+
+
+set_model(FirstlightModel())

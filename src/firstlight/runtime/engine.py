@@ -1,0 +1,155 @@
+"""The funnel, bound to item state, loaded models and a policy. The server, the gate and the simulator each run one."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from firstlight.features.user_state import UserState
+from firstlight.funnel.bandit import fresh_prior
+from firstlight.funnel.inputs import Policy, Prior, Request
+from firstlight.funnel.routing import funnel_of
+from firstlight.funnel.rules import passing, retirements
+from firstlight.funnel.slot import Fill, Funnel, Ranker, Search
+from firstlight.runtime.items import ItemState
+from firstlight.runtime.model import Model
+from firstlight.runtime.pool import Pool
+from firstlight.schema import Array, key_of
+
+NOMINATORS = ("two_tower", "realtime")
+# The provider cap is a share of this many recent slots.
+CAP_WINDOW = 1_000
+PRIOR_REFIT_S = 600
+
+
+class Engine:
+    """`refresh` must follow any change to the state or the models, before the next request."""
+
+    def __init__(
+        self,
+        state: ItemState,
+        models: Mapping[str, Model],
+        policy: Policy,
+        corpus: Callable[[Array], Array] | None = None,
+    ) -> None:
+        """`corpus` masks the rows that this engine may serve, for an arm of a co-diverted experiment."""
+        self.state, self.models, self.policy, self._corpus = state, dict(models), policy, corpus
+        self.pools: dict[str, Pool] = {}
+        self.funnel = Funnel(state.table, np.empty(0, np.int64), policy, Prior(1, 1))
+        self._fitted_at = -np.inf
+        self._recent: deque[int] = deque()
+        self._recent_counts: Counter[int] = Counter()
+
+    def refresh(self, now: float, until: float = np.inf) -> None:
+        """Work out what each nominator may serve from `now` on, among the items published by `until`."""
+        table, prior = self.state.table, self.funnel.prior
+        if abs(now - self._fitted_at) >= PRIOR_REFIT_S or not len(self.funnel.servable):
+            prior, self._fitted_at = fresh_prior(table, self.policy.max_age_days, now), now
+        servable = (passing(retirements(table, self.policy, now)) & (table["published"] < until)).nonzero()[0]
+        if self._corpus:
+            servable = servable[self._corpus(servable)]
+        for model in self.models.values():
+            model.reserve(self.state)
+        self.funnel = Funnel(table, servable, self.policy, prior)
+        self.pools = {
+            name: Pool(self.models[name], self.state, self.covered(name), self.pools.get(name))
+            for name in NOMINATORS
+            if name in self.models
+        }
+
+    def covered(self, nominator: str) -> Array:
+        """The servable rows in a nominator's funnel."""
+        rows, realtime = self.funnel.servable, self.models.get("realtime")
+        learned = realtime.learned[rows] if realtime else np.zeros(len(rows), bool)
+        covered: Array = rows[funnel_of(nominator, self.state.table.take(rows), self.policy, learned)]
+        return covered
+
+    def request(
+        self,
+        user: UserState,
+        now: float,
+        slots: int = 1,
+        *,
+        just_seen: Sequence[int] = (),
+        exclude: Sequence[str] = (),
+        region: str | None = None,
+        languages: Sequence[str] = (),
+        categories: Sequence[str] = (),
+    ) -> Request:
+        """`just_seen` holds the keys of items that the user's entries do not show yet."""
+        seen = user.entries["item"]
+        seen = np.concatenate([seen, np.array(just_seen, np.uint64)]) if just_seen else seen
+        request = Request(now, slots, seen=np.sort(seen), regions=self.state.admitting(region))
+        if self.policy.core_realtime_share is not None:
+            request.core_user = user.activity(now, self.policy) == "core"
+        if exclude:
+            request.excluded = np.array(sorted(map(key_of, exclude)), np.uint64)
+        if languages:
+            request.languages = self.state.languages.find(map(str.lower, languages))
+        if categories:
+            request.categories = self.state.categories.find(categories)
+        if self.policy.provider_cap is not None:
+            allowance = max(1, int(self.policy.provider_cap * min(len(self._recent) + 1, CAP_WINDOW)))
+            request.capped = np.array(sorted(code for code, count in self._recent_counts.items() if count >= allowance))
+        return request
+
+    def fill(self, user: UserState, request: Request, rng: np.random.Generator) -> Fill:
+        bound = _ForUser(self, user, request.now, rng)
+        return self.funnel.fill(request, bound.nominators(), bound.ranker(), rng)
+
+    def shortlist(self, user: UserState, request: Request, rng: np.random.Generator) -> Fill:
+        """The funnel up to the ranker, for a caller that has its own."""
+        return self.funnel.shortlist(request, _ForUser(self, user, request.now, rng).nominators(), rng)
+
+    def served(self, fill: Fill, request: Request) -> None:
+        """Count a shown fill toward the provider cap. Empty slots count too, or a capped provider would stay so."""
+        if self.policy.provider_cap is None:
+            return
+        providers = [int(self.state.table["provider"][pick.row]) for pick in fill.picks]
+        for provider in providers + [-1] * (request.slots - len(providers)):
+            self._recent.append(provider)
+            self._recent_counts[provider] += 1
+            if len(self._recent) >= CAP_WINDOW:
+                oldest = self._recent.popleft()
+                self._recent_counts[oldest] -= 1
+                if not self._recent_counts[oldest]:
+                    del self._recent_counts[oldest]
+
+    def versions(self) -> dict[str, str]:
+        return {name: model.version for name, model in self.models.items()}
+
+
+class _ForUser:
+    """An engine's models as the functions that the funnel calls. Each runs only if the request's route reaches it."""
+
+    def __init__(self, engine: Engine, user: UserState, now: float, rng: np.random.Generator) -> None:
+        self._engine, self._user, self._now, self._rng = engine, user, now, rng
+        self._queries: dict[str, Any] = {}
+
+    @cached_property
+    def _history_rows(self) -> Array:
+        return self._engine.state.rows(self._user.history[0]["item"])
+
+    def nominators(self) -> dict[str, Search]:
+        return {"bandit": self._sample, **{name: partial(self._search, name) for name in self._engine.pools}}
+
+    def ranker(self) -> Ranker | None:
+        return self._rank if "ranker" in self._engine.models else None
+
+    def _search(self, name: str, k: int) -> tuple[Array, Array]:
+        pool = self._engine.pools[name]
+        if name not in self._queries:
+            self._queries[name] = pool.model.query(self._user, self._history_rows, self._now)
+        return pool.search(self._queries[name], k)
+
+    def _sample(self, k: int) -> tuple[Array, Array]:
+        servable = self._engine.funnel.servable
+        rows = self._rng.choice(servable, min(k, len(servable)), replace=False)
+        return rows, np.zeros(len(rows))
+
+    def _rank(self, rows: Array) -> Array:
+        engine = self._engine
+        items, weight = engine.funnel.items.take(rows), engine.policy.dwell_weight
+        return engine.models["ranker"].score(self._user, self._history_rows, self._now, rows, items, weight)

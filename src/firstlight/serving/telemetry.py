@@ -1,0 +1,17 @@
+"""Prometheus metrics. `serve` names a folder through which the workers add theirs up."""
+
+import os
+
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, generate_latest
+from prometheus_client.multiprocess import MultiProcessCollector
+
+SERVED = Counter("firstlight_served", "Slots filled, by what nominated the item.", ["nominator"])
+FALLBACKS = Counter("firstlight_fallbacks", "Requests on which a stage was missing, failed or ran out.", ["reason"])
+
+
+def exposition() -> bytes:
+    if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
+        return generate_latest(REGISTRY)
+    registry = CollectorRegistry()
+    MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
+    return generate_latest(registry)
