@@ -57,7 +57,6 @@ class EncodedItems:
 
     tokens: Array
     weights: Array
-    fields: Array
     offsets: Array
     embedding: Array
     ids: Array
@@ -80,7 +79,6 @@ class EncodedItems:
         return {
             "tokens": self.tokens[index],
             "weights": self.weights[index],
-            "fields": self.fields[index],
             "embedding": self.embedding[rows],
             "popularity": trend.popularity(self.ids[rows]),
             "age": age_buckets(self.published[rows], trend.at),
@@ -105,14 +103,12 @@ class Encoder:
     def encode(self, items: pa.Table, keys: Array, fields: Array, owner: Array) -> EncodedItems:
         rows = find(self.tokens, keys)
         known = rows < len(self.tokens)
-        rows, fields, owner = rows[known], fields[known], owner[known]
         # A field of many tokens, such as a description, must not drown a field of one.
         group = owner * len(FIELDS) + fields
-        weights = self.idf[rows] / np.sqrt(np.bincount(group)[group])
+        rows, owner, sizes = rows[known], owner[known], np.bincount(group)[group[known]]
         return EncodedItems(
             tokens=rows.astype(np.int32),
-            weights=weights.astype(np.float32),
-            fields=fields,
+            weights=(self.idf[rows] / np.sqrt(sizes)).astype(np.float32),
             offsets=owner.searchsorted(np.arange(len(items) + 1)),
             embedding=_unit_embeddings(items["embedding"].combine_chunks(), self.card.embedding_width),
             ids=find(self.ids, items["key"].to_numpy()),

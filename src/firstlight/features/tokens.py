@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 from firstlight.schema import Array, key_of
 from firstlight.settings.slot import FeatureSettings
 
-# The item tower learns a weight for each field. Every item holds the one token of `any`, so none is empty.
+# Every item holds the one token of `any`, so none is empty.
 FIELDS = ("any", "id", "provider_id", "category", "language", "topics", "title", "description", "number", "extra")
-ANY, ID = FIELDS.index("any"), FIELDS.index("id")
+ID = FIELDS.index("id")
 PROFILE = ("country", "language", "segment")
 MAX_WORDS = 128
 

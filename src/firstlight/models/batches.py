@@ -9,14 +9,17 @@ import numpy as np
 from firstlight.features.buckets import evidence, history_buckets
 from firstlight.features.dataset import Dataset
 from firstlight.features.encoder import EncodedItems, Encoder, Inputs
-from firstlight.features.history import CLICKED, is_positive
-from firstlight.features.tokens import ANY
+from firstlight.features.history import is_positive
 from firstlight.features.trend import Trend
 from firstlight.schema import Array
 from firstlight.settings.models import ModelSettings
 
 Batch = dict[str, Inputs]
 _MIN_STEPS, _MIN_BATCH = 32, 64
+# Training reads this many of the newest entries in full.
+_WHOLE_HISTORY = 32
+# The share of examples trained with no history, so that a profile learns to stand alone.
+_AS_NEW_USER = 0.05
 
 
 def evidence_before(dataset: Dataset) -> tuple[Array, Array]:
@@ -43,10 +46,12 @@ class Batches:
     def __post_init__(self) -> None:
         self.entries = self.dataset.timelines.entries
         self.keys = self.dataset.items["key"].to_numpy()
+        # Item rows to leave out of histories, through which they would be trained too.
+        self.hidden = np.zeros(len(self.keys), bool)
         # The last profile is the unknown user's, which a row of -1 finds.
         self.profiles = self.encoder.users([*self.dataset.users.to_pylist(), {}])
 
-    def epoch(self, examples: Array, pool: Array, dropout: float) -> Iterator[Batch]:
+    def epoch(self, examples: Array, pool: Array, training: bool) -> Iterator[Batch]:
         """One pass over the exposures `examples`, with negatives from the item rows that `pool` marks."""
         size = min(max(len(examples) // _MIN_STEPS, _MIN_BATCH), self.settings.batch_size)
         trend = Trend(self.encoder.trend.counts.copy(), self.encoder.trend.at)
@@ -54,7 +59,7 @@ class Batches:
             counts = np.bincount(self.dataset.item_row[examples], minlength=len(pool))
             proposal = _proposal(counts, pool)
             for rows in np.array_split(self.random.permutation(examples), -(-len(examples) // size)):
-                yield self.batch(rows, proposal, trend, dropout)
+                yield self.batch(rows, proposal, trend, training)
             return
         # Popularity is replayed in time order, and a batch reads it as it was before its first example.
         examples = examples[np.argsort(self.entries["time"][examples], kind="stable")]
@@ -65,39 +70,43 @@ class Batches:
             trend.add(ids[counted:earlier], times[counted:earlier], start)
             counted = earlier
             proposal = _proposal(trend.counts[self.items.ids, 2], pool & (self.items.published <= end))
-            yield self.batch(rows, proposal, trend, dropout)
+            yield self.batch(rows, proposal, trend, training)
 
-    def batch(self, rows: Array, proposal: Array, trend: Trend, dropout: float) -> Batch:
+    def batch(self, rows: Array, proposal: Array, trend: Trend, training: bool) -> Batch:
+        """The batch for some exposures. In training, parts of items and of long histories are left out at random."""
         own, targets = np.unique(self.dataset.item_row[rows], return_inverse=True)
         drawn, log_q = self._negatives(own, proposal)
-        index, position, owner = self.dataset.timelines.histories(rows)
-        known = self.dataset.item_row[index] >= 0
-        index, position, owner = index[known], position[known], owner[known]
         candidates = np.append(own, drawn)
-        item_rows, place = _number(candidates, self.dataset.item_row[index], len(self.keys))
+        index, position, owner = self.dataset.timelines.histories(rows)
+        past = self.dataset.item_row[index]
+        hits = self._hits(candidates, targets, owner, past)
 
-        item = self.items.ragged(item_rows, trend)
-        kept = (self.random.random(len(item["owner"])) >= dropout) | (item["fields"] == ANY)
-        item |= {name: item[name][kept] for name in ("tokens", "weights", "fields", "owner")}
-        item["weights"] /= np.where(item["fields"] == ANY, 1, 1 - dropout).astype(np.float32)
-        token_rows, item["tokens"] = _number(own[:0], item["tokens"], len(self.encoder.tokens))
+        # An old entry is sampled, and then counts for those that were not.
+        counts = np.maximum((position + 1) / _WHOLE_HISTORY, 1).astype(np.float32) ** training
+        sampled = self.random.random(len(past), np.float32) * counts < 1
+        remembers = self.random.random(len(rows)) >= _AS_NEW_USER * training
+        kept = (sampled & remembers[owner] & (past >= 0) & ~self.hidden[past]).nonzero()[0]
+        item_rows, place = _number(candidates, past[kept], len(self.keys))
+        times = self.entries["time"][rows][owner[kept]]
+        buckets = history_buckets(self.entries.take(index[kept]), position[kept], times)
         profile = self.profiles[self.dataset.user_row[rows]]
         profile_rows, profile = _number(own[:0], profile, len(self.encoder.profiles) + 1)
-        buckets = history_buckets(self.entries[index], position, self.entries["time"][rows][owner])
+        query = {"profile": profile, "buckets": buckets, "index": place, "owner": owner[kept], "counts": counts[kept]}
+
+        item = self.items.ragged(item_rows, trend)
+        shown = self.random.random(len(item["owner"])) >= self.settings.token_dropout * training
+        # An item that would lose every token keeps them all.
+        shown |= np.bincount(item["owner"], shown)[item["owner"]] == 0
+        item |= {name: item[name][shown] for name in ("tokens", "weights", "owner")}
+        token_rows, item["tokens"] = _number(own[:0], item["tokens"], len(self.encoder.tokens))
 
         positive = is_positive(self.entries["flags"][rows])
-        hits = self._hits(candidates, targets, owner, place)
         hits = hits[positive[hits[:, 0]]]
         hits[:, 0] = (np.cumsum(positive) - 1)[hits[:, 0]]
         labels = {"targets": targets, "positives": positive.nonzero()[0], "log_q": log_q, "hits": hits}
         if self.encoder.card.kind == "ranker":
             labels |= self._pairs(rows, targets)
-        return {
-            "rows": {"item": token_rows, "query": profile_rows},
-            "item": item,
-            "query": {"profile": profile, "buckets": buckets, "index": place, "owner": owner},
-            "labels": labels,
-        }
+        return {"rows": {"item": token_rows, "query": profile_rows}, "item": item, "query": query, "labels": labels}
 
     def _negatives(self, own: Array, proposal: Array) -> tuple[Array, Array]:
         """Items drawn beside the batch's own, and the logQ of both. The batch's own are there for certain."""
@@ -106,9 +115,12 @@ class Batches:
         chance = (proposal[drawn] - np.where(drawn > 0, proposal[drawn - 1], 0)) / proposal[-1]
         return drawn, np.append(np.zeros(len(own)), np.log1p(-((1 - chance) ** draws))).astype(np.float32)
 
-    def _hits(self, candidates: Array, targets: Array, owner: Array, place: Array) -> Array:
+    def _hits(self, candidates: Array, targets: Array, owner: Array, past: Array) -> Array:
         """Pairs of an example and a candidate that is no negative for it: seen already, or a version of its item."""
-        seen = place < len(candidates)
+        column = np.full(len(self.keys) + 1, -1)
+        column[candidates] = np.arange(len(candidates))
+        place = column[past]
+        seen = place >= 0
         _, item, versions = np.unique(self.keys[candidates], return_inverse=True, return_counts=True)
         repeated = (versions[item] > 1).nonzero()[0]
         example, version = (item[targets, None] == item[repeated]).nonzero()
@@ -117,11 +129,14 @@ class Batches:
         return others
 
     def _pairs(self, rows: Array, targets: Array) -> Inputs:
-        """The ranker's examples: the exposures, then users paired with other users' items as negatives."""
+        """The ranker's examples: the exposures, then each user with the item of another's, as a negative.
+
+        The other exposure is the one just before, so that the age of its evidence does not give it away.
+        """
         user, place = self.dataset.timelines.user[rows], np.arange(len(rows))
-        other = np.roll(place, 1)
-        sampled = (self.random.random(len(rows)) < self._sampled_share) & (user != user[other])
-        sampled &= targets != targets[other]
+        order, other = np.argsort(self.entries["time"][rows], kind="stable"), place.copy()
+        other[order[1:]] = order[:-1]
+        sampled = (user != user[other]) & (targets != targets[other])
         shown, zeros = np.append(place, other[sampled]), np.zeros(sampled.sum(), np.float32)
         return {
             "pair_user": np.append(place, place[sampled]),
@@ -134,12 +149,6 @@ class Batches:
     @cached_property
     def _evidence(self) -> Array:
         return evidence(*evidence_before(self.dataset))
-
-    @cached_property
-    def _sampled_share(self) -> float:
-        """Negatives to sample for each exposure: none where the log reports skips, one where it has clicks alone."""
-        clicked = np.mean(self.entries["flags"][self.dataset.labelled] & CLICKED != 0)
-        return float(np.clip(10 * clicked - 9, 0, 1))
 
     @cached_property
     def dwell(self) -> Array:

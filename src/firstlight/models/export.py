@@ -48,7 +48,6 @@ def _signature(learner: Learner, side: str) -> dict[str, tuple[tuple[int | None,
         return {
             "tokens": ((None, None), tf.int32),
             "weights": ((None, None), tf.float32),
-            "fields": ((None, None), tf.int32),
             "embedding": ((None, learner.shape.embedding_width), tf.float32),
             "popularity": ((None, POPULARITY_WIDTH), tf.float32),
             "age": ((None,), tf.int32),
@@ -70,7 +69,7 @@ def _weights(learner: Learner, side: str) -> Tensors:
 @lru_cache(maxsize=16)
 def _template(learner: Learner, side: str) -> bytes:
     weights = _weights(learner, side)
-    signature = _signature(learner, side) | {"table": ((None, learner.shape.dim), tf.float32)}
+    signature = _signature(learner, side) | {"table": ((None, learner.shape.dim - 1), tf.float32)}
     signature |= {name: (tuple(weight.shape), tf.float32) for name, weight in weights.items()}
 
     def forward(*tensors: Tensor) -> Tensors:
@@ -126,5 +125,5 @@ def export(learner: Learner, encoder: Encoder, items: EncodedItems, folder: Path
     user = {"profile": encoder.users([{}]), "buckets": buckets, "vectors": vectors}
     if learner.shape.ranks:
         user |= {"candidates": vectors, "evidence": random.random((len(rows), EVIDENCE_WIDTH), np.float32)}
-    ragged = {"index": np.arange(len(rows)), "owner": np.zeros(len(rows), np.int64)}
+    ragged = {"index": np.arange(len(rows)), "owner": np.zeros(len(rows), np.int64), "counts": np.ones(len(rows), "f4")}
     _export(learner, "query", folder, user, user | ragged)

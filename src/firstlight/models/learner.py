@@ -1,5 +1,6 @@
 """A model's weights and its training step. Tracing is slow, so a process keeps one learner for each shape of model."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -7,13 +8,15 @@ from pathlib import Path
 import keras
 import numpy as np
 import tensorflow as tf
+from scipy import optimize, special
 
+from firstlight.features.buckets import EVIDENCE_WIDTH
 from firstlight.features.encoder import Inputs
+from firstlight.models.batches import Batch
 from firstlight.models.losses import click_and_dwell, sampled_softmax
 from firstlight.models.towers import ItemTower, QueryTower, RankerHead, Tensor, Tensors
 from firstlight.schema import Array
 
-Batch = dict[str, Inputs]
 SIDES = ("item", "query")
 _DENSE_RATE = 0.01
 # Losses are divided by a constant, not by the batch's size, so that a handful of examples takes a small step.
@@ -46,10 +49,10 @@ class Learner:
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
         self.item = ItemTower(shape.dim, shape.embedding_width, shape.ids)
-        self.query = QueryTower(shape.dim)
+        self.query = QueryTower(shape.ids)
         self.head = RankerHead(shape.dim)
         self.networks = [self.item, self.query, *([self.head] if shape.ranks else [])]
-        self.tables = {side: Table(shape.dim) for side in SIDES}
+        self.tables = {side: Table(shape.dim - 1) for side in SIDES}
         self._weights = [weight for network in self.networks for weight in network.trainable_weights]
         self._optimizer = keras.optimizers.Adam(_DENSE_RATE)
         self._optimizer.build(self._weights)
@@ -77,28 +80,42 @@ class Learner:
     def step(self, batch: Batch, rate: float) -> float:
         """The batch's summed loss. With a rate above zero, the model learns from it."""
         if self._graph is None:
-            signature = [tf.nest.map_structure(open_spec, batch), tf.TensorSpec(())]
+            signature = [tf.nest.map_structure(_open_spec, batch), tf.TensorSpec(())]
             for name in ("embedding", "popularity"):
                 signature[0]["item"][name] = tf.TensorSpec((None, batch["item"][name].shape[1]))
             self._graph = tf.function(self._step, autograph=False).get_concrete_function(*signature)
         return float(self._graph(tf.nest.map_structure(tf.constant, batch), tf.constant(rate, tf.float32)))
 
-    def vectors(self, batch: Batch, rows: Tensors) -> tuple[Tensor, Tensor]:
+    def calibrate(self, batches: Iterable[Batch]) -> None:
+        """Shift the ranker so that its mean predictions are the batches' means, which sampled negatives drag down."""
+        parts = []
+        for batch in batches:
+            tensors, labels = tf.nest.map_structure(tf.constant, batch), batch["labels"]
+            logits = self._ranking_logits(*self._vectors(tensors, self._rows(tensors)), tensors["labels"])
+            parts.append(np.column_stack([logits, labels["good_click"], labels["dwell"]])[: len(labels["targets"])])
+        click_logit, log_dwell, good_click, dwell = np.concatenate(parts).astype(float).T
+        rate = (good_click.sum() + 0.5) / (len(good_click) + 1)
+        if np.isfinite(click_logit).all():
+            shift = optimize.brentq(lambda shift: special.expit(click_logit + shift).mean() - rate, -1e3, 1e3)
+            self.head.base.assign_add([shift, np.log(max(dwell.mean(), 1e-3) / np.exp(log_dwell).mean())])
+
+    def _rows(self, batch: Batch) -> Tensors:
+        return {side: tf.gather(table.rows, batch["rows"][side]) for side, table in self.tables.items()}
+
+    def _vectors(self, batch: Batch, rows: Tensors) -> tuple[Tensor, Tensor]:
         """The batch's user vectors and item vectors, given the rows of each table that it touches."""
         items = self.item.call(batch["item"] | {"table": rows["item"]})
         return self.query.call(batch["query"] | {"table": rows["query"], "vectors": items}), items
 
-    def rows(self, batch: Batch) -> Tensors:
-        return {side: tf.gather(table.rows, batch["rows"][side]) for side, table in self.tables.items()}
-
     def _step(self, batch: Batch, rate: Tensor) -> Tensor:
-        rows = self.rows(batch)
+        rows, labels = self._rows(batch), batch["labels"]
         with tf.GradientTape() as tape:
             tape.watch(rows)
-            users, items = self.vectors(batch, rows)
-            loss = reported = sampled_softmax(users, items, batch["labels"])
+            users, items = self._vectors(batch, rows)
+            loss = reported = sampled_softmax(users, items, labels)
             if self.shape.ranks:
-                reported = self._ranking_loss(users, items, batch["labels"])
+                logits = self._ranking_logits(users, items, labels)
+                reported = click_and_dwell(logits, labels["good_click"], labels["dwell"], tf.exp(self.head.base[1]))
                 loss += reported
             loss /= _EXAMPLES_PER_STEP
         dense, sparse = tape.gradient(loss, [self._weights, rows])
@@ -111,16 +128,16 @@ class Learner:
         tf.cond(rate > 0, learn, lambda: None)
         return reported
 
-    def _ranking_loss(self, users: Tensor, items: Tensor, labels: Tensors) -> Tensor:
+    def _ranking_logits(self, users: Tensor, items: Tensor, labels: Tensors) -> Tensor:
         pairs = {
             "user": tf.gather(users, labels["pair_user"]),
             "candidates": tf.gather(items, labels["pair_item"]),
-            "evidence": tf.ensure_shape(labels["evidence"], (None, self.head.wide.kernel.shape[0] - 1)),
+            "evidence": tf.ensure_shape(labels["evidence"], (None, EVIDENCE_WIDTH)),
         }
-        return click_and_dwell(self.head.call(pairs), labels["good_click"], labels["dwell"], tf.exp(self.head.base[1]))
+        return self.head.call(pairs)
 
 
-def open_spec(array: Array) -> tf.TensorSpec:
+def _open_spec(array: Array) -> tf.TensorSpec:
     return tf.TensorSpec([None] * array.ndim, array.dtype)
 
 

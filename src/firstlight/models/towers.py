@@ -11,18 +11,23 @@ import numpy as np
 import tensorflow as tf
 
 from firstlight.features.buckets import AGE_BUCKETS, EVIDENCE_WIDTH, HISTORY_BUCKETS, REACTIONS
-from firstlight.features.tokens import FIELDS
 from firstlight.features.trend import POPULARITY_WIDTH
 
 Tensor = Any
 Tensors = dict[str, Tensor]
 
 _HIDDEN = 64
-_TEMPERATURE = 0.15
+_TEMPERATURE = 0.2
+# The most that a profile counts beside a history. Unbounded, it learns popularity and gives everyone the same items.
+_PROFILE_WEIGHT = 0.25
+# An item's own embedding starts about as heavy as one token.
+_EMBEDDING_WEIGHT = 0.2
+# Each reaction's first attention logit and sign, which a small log has too few steps to find.
+_REACTION_PRIORS = {"skipped": (-1.5, 1.0), "clicked": (-0.5, 1.0), "positive": (0.0, 1.0), "disliked": (-0.5, -1.0)}
 
 
-def _unit(vectors: Tensor) -> Tensor:
-    return vectors * tf.math.rsqrt(tf.reduce_sum(vectors * vectors, axis=1, keepdims=True) + 1e-9)
+def _unit(vectors: Tensor, softness: float = 1e-9) -> Tensor:
+    return vectors * tf.math.rsqrt(tf.reduce_sum(vectors * vectors, axis=1, keepdims=True) + softness)
 
 
 def _ragged_sum(weights: Tensor, rows: Tensor, index: Tensor, owner: Tensor, owners: Tensor) -> Tensor:
@@ -60,12 +65,11 @@ class _Network(keras.Model):  # type: ignore[misc]
 
 @keras.saving.register_keras_serializable("firstlight")
 class ItemTower(_Network):
-    """The IDF-weighted sum of an item's tokens and its own embedding. With `ids`, popularity joins the bias."""
+    """The weighted sum of an item's tokens and its own embedding. With `ids`, the bias is popularity; otherwise 0."""
 
     def __init__(self, dim: int, embedding_width: int, ids: bool, name: str = "item_tower") -> None:
         super().__init__(dim=dim, embedding_width=embedding_width, ids=ids, name=name)
         self.ids = ids
-        self.field_weights = self.constant("field_weights", np.zeros(len(FIELDS)))
         self.projection = self.dense(embedding_width, dim - 1, seed=1, use_bias=False)
         if ids:
             self.speeds = self.constant("speeds", np.zeros((POPULARITY_WIDTH, 1)))
@@ -74,52 +78,49 @@ class ItemTower(_Network):
         self.built = True
 
     def call(self, inputs: Tensors) -> Tensor:
-        weights = inputs["weights"] * tf.exp(_lookup(self.field_weights, inputs["fields"]))
+        weights, table, tokens = inputs["weights"], inputs["table"], inputs["tokens"]
         if "owner" in inputs:
-            items = tf.shape(inputs["embedding"])[0]
-            summed = _ragged_sum(weights, inputs["table"], inputs["tokens"], inputs["owner"], items)
+            summed = _ragged_sum(weights, table, tokens, inputs["owner"], tf.shape(inputs["embedding"])[0])
         else:
-            summed = tf.squeeze(tf.expand_dims(weights, 1) @ tf.gather(inputs["table"], inputs["tokens"]), 1)
-        taste, bias = tf.split(summed, [summed.shape[1] - 1, 1], axis=1)
-        if self.ids:
-            share = inputs["popularity"] @ tf.exp(3 * self.speeds) / tf.reduce_sum(tf.exp(3 * self.speeds))
-            bias = self.trend_weight * tf.math.log(share * 1e3) + _lookup(self.age_bias, inputs["age"])
-        return tf.concat([_unit(taste + self.projection(inputs["embedding"])), bias], axis=1)
+            summed = tf.squeeze(tf.expand_dims(weights, 1) @ tf.gather(table, tokens), 1)
+        taste = _unit(summed + _EMBEDDING_WEIGHT * self.projection(inputs["embedding"]))
+        if not self.ids:
+            return tf.pad(taste, [[0, 0], [0, 1]])
+        # The 3 lets the mix of speeds settle within a short run, and the 1,000 keeps the bias near 0.
+        mix = tf.exp(3 * self.speeds)
+        share = inputs["popularity"] @ (1_000 * mix / tf.reduce_sum(mix))
+        bias = self.trend_weight * tf.math.log(share) + _lookup(self.age_bias, inputs["age"])
+        return tf.concat([taste, bias], axis=1)
 
 
 @keras.saving.register_keras_serializable("firstlight")
 class QueryTower(_Network):
-    """Attention over a user's history, joined with their features."""
+    """Attention over a user's history, joined with their features. With `ids`, it learns its own temperature."""
 
-    def __init__(self, dim: int, name: str = "query_tower") -> None:
-        super().__init__(dim=dim, name=name)
+    def __init__(self, ids: bool, name: str = "query_tower") -> None:
+        super().__init__(ids=ids, name=name)
         # One table holds a logit for each reaction, dwell, gap and position.
-        self.attention = self.constant("attention", np.zeros(sum(HISTORY_BUCKETS)))
-        self.signs = self.constant("signs", [-1.0 if name == "disliked" else 1.0 for name in REACTIONS])
-        self.hidden = self.dense(dim - 1, _HIDDEN, seed=2, activation="relu")
-        self.residual = self.dense(_HIDDEN, dim - 1, seed=None)
-        self.sharpness = self.constant("sharpness", 0.0)
+        logits, signs = zip(*(_REACTION_PRIORS[name] for name in REACTIONS), strict=True)
+        self.attention = self.constant("attention", np.pad(logits, (0, sum(HISTORY_BUCKETS[1:]))))
+        self.signs = self.constant("signs", signs)
+        self.sharpness = self.constant("sharpness", 0.0) if ids else None
         self.built = True
 
     def call(self, inputs: Tensors) -> Tensor:
         starts = np.cumsum([0, *HISTORY_BUCKETS[:-1]], dtype=np.int32)[:, None]
-        scores = tf.exp(tf.reduce_sum(_lookup(self.attention, inputs["buckets"] + starts), axis=0))
-        weights = scores * _lookup(self.signs, inputs["buckets"][0])
-        vectors = inputs["vectors"]
+        # A softmax without its denominator, which would cancel when the sum is scaled to unit length.
+        weights = tf.exp(tf.reduce_sum(_lookup(self.attention, inputs["buckets"] + starts), axis=0))
+        weights *= _lookup(self.signs, inputs["buckets"][0])
         if "owner" in inputs:
             users = tf.shape(inputs["profile"])[0]
-            summed = _ragged_sum(weights, vectors, inputs["index"], inputs["owner"], users)
-            total = tf.math.unsorted_segment_sum(scores, inputs["owner"], users)[:, None]
+            summed = _ragged_sum(weights * inputs["counts"], inputs["vectors"], inputs["index"], inputs["owner"], users)
         else:
-            summed = tf.expand_dims(weights, 0) @ vectors
-            # An unknown item is all zeros and takes no attention. One coordinate is enough to tell.
-            total = tf.expand_dims(scores, 0) @ tf.abs(tf.sign(vectors[:, :1]))
-        # The softmax has one more slot, which is empty, so that a short history counts for less than a long one.
-        state = (summed / (total + 1))[:, :-1]
-        state += tf.reduce_sum(tf.gather(inputs["table"], inputs["profile"]), axis=1)[:, :-1]
-        state += self.residual(self.hidden(state))
-        taste = state * (tf.exp(self.sharpness) / _TEMPERATURE)
-        return tf.pad(taste, [[0, 0], [0, 1]], constant_values=1.0)
+            summed = tf.expand_dims(weights, 0) @ inputs["vectors"]
+        profile = tf.reduce_sum(tf.gather(inputs["table"], inputs["profile"]), axis=1)
+        taste = _unit(_unit(summed[:, :-1]) + _PROFILE_WEIGHT * _unit(profile, softness=0.1))
+        if self.sharpness is not None:
+            taste *= tf.exp(self.sharpness)
+        return tf.pad(taste / _TEMPERATURE, [[0, 0], [0, 1]], constant_values=1.0)
 
 
 @keras.saving.register_keras_serializable("firstlight")
@@ -130,6 +131,7 @@ class RankerHead(_Network):
         super().__init__(dim=dim, name=name)
         self.from_user = self.dense(dim, _HIDDEN, seed=3)
         self.from_item = self.dense(dim, _HIDDEN, seed=4, use_bias=False)
+        self.from_both = self.dense(dim, _HIDDEN, seed=2, use_bias=False)
         self.from_match = self.dense(1 + EVIDENCE_WIDTH, _HIDDEN, seed=None, use_bias=False)
         self.hidden = self.dense(_HIDDEN, _HIDDEN // 2, seed=5, activation="relu")
         self.deep = self.dense(_HIDDEN // 2, 2, seed=None)
@@ -141,7 +143,8 @@ class RankerHead(_Network):
         user, item = inputs["user"], inputs["candidates"]
         affinity = tf.reduce_sum((user * item)[:, :-1], axis=1, keepdims=True)
         match = tf.concat([affinity, inputs["evidence"]], axis=1)
-        joined = tf.nn.relu(self.from_user(user * _TEMPERATURE) + self.from_item(item) + self.from_match(match))
+        joined = self.from_user(user * _TEMPERATURE) + self.from_item(item) + self.from_both(user * item)
+        joined = tf.nn.relu(joined + self.from_match(match))
         return self.base + self.wide(match) + self.deep(self.hidden(joined))
 
 

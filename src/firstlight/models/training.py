@@ -23,7 +23,8 @@ logger = logging.getLogger(__name__)
 KINDS = ("two_tower", "realtime", "ranker")
 _HELD_OUT_SHARE, _MIN_HELD_OUT_ITEMS, _MAX_HELD_OUT_EXAMPLES = 0.1, 10, 20_000
 # An epoch must cut the held-out loss by this share to be worth another.
-_MIN_GAIN = 0.001
+_MIN_GAIN = 0.005
+_CALIBRATION_EXAMPLES = 8_192
 # A process's runs share their learners.
 _one_run = threading.Lock()
 
@@ -40,13 +41,13 @@ def train(kind: str, dataset: Dataset, settings: Settings, out: Path, warm: Path
         raise InputError(f"A {kind} model cannot start from {warm}, which is a {checkpoint.encoder.card.kind} model.")
     card = describe(kind, dataset, settings, checkpoint)
     ids, referred_at = choose_ids(dataset, examples, settings, checkpoint) if card.ids else np.zeros((2, 0), np.uint64)
-    encoder, items = build_encoder(card, dataset, ids, checkpoint)
+    encoder, items, norms = build_encoder(card, dataset, ids, getattr(settings, kind), checkpoint)
     random = np.random.default_rng(settings.seed)
     batches = Batches(dataset, encoder, items, getattr(settings, kind), random)
     with _one_run:
         learner = learner_for(Shape(card.dim, card.embedding_width, card.ids, ranks=kind == "ranker"))
         learner.restore(
-            (checkpoint.state if checkpoint else learner.blank) | initial_tables(encoder, checkpoint, random)
+            (checkpoint.state if checkpoint else learner.blank) | initial_tables(encoder, norms, checkpoint, random)
         )
         metrics = _Run(learner, batches).fit(examples, warm=checkpoint is not None)
         counted = examples if card.ids else examples[:0]
@@ -101,7 +102,14 @@ class _Run:
                 self._epoch(examples, pool)
         else:
             metrics = self._stop_early(examples, pool, held, epochs - 1)
-        return metrics | {"loss": self._epoch(examples, pool)}
+        metrics["loss"] = self._epoch(examples, pool)
+        # A log of clicks alone has no rate to match.
+        if card.kind == "ranker" and not is_positive(self.batches.entries["flags"][examples]).all():
+            sample = self.batches.random.permutation(examples)[:_CALIBRATION_EXAMPLES]
+            parts = np.split(sample, range(2_048, len(sample), 2_048))
+            trend = self.batches.encoder.trend
+            self.learner.calibrate(self.batches.batch(rows, np.zeros(1), trend, training=False) for rows in parts)
+        return metrics
 
     def _hold_out(self, examples: Array) -> Array:
         """The item rows that judge when to stop, with every version of an item on one side. None in a tiny log."""
@@ -114,7 +122,8 @@ class _Run:
         """Train without the held-out items, and go back to the epoch that predicted them best."""
         judging = held[self.batches.dataset.item_row[examples]]
         judges = self.batches.random.permutation(examples[judging])[:_MAX_HELD_OUT_EXAMPLES]
-        validation = list(self.batches.epoch(judges, pool & held, dropout=0))
+        self.batches.hidden[:] = held
+        validation = list(self.batches.epoch(judges, pool & held, training=False))
         best, best_epoch, state = np.inf, 0, self.learner.blank
         for epoch in range(1, epochs + 1):
             self._epoch(examples[~judging], pool & ~held)
@@ -126,12 +135,12 @@ class _Run:
             gain, best, best_epoch, state = best - loss, loss, epoch, self.learner.state()
             if gain < _MIN_GAIN * loss:
                 break
+        self.batches.hidden[:] = False
         return {"held_out_loss": best, "epochs": best_epoch + 1}
 
     def _epoch(self, examples: Array, pool: Array) -> float:
-        settings = self.batches.settings
-        batches = self.batches.epoch(examples, pool, settings.token_dropout)
-        return sum(self.learner.step(batch, settings.learning_rate) for batch in batches) / len(examples)
+        batches, rate = self.batches.epoch(examples, pool, training=True), self.batches.settings.learning_rate
+        return sum(self.learner.step(batch, rate) for batch in batches) / len(examples)
 
     def _start_at_base_rates(self, examples: Array) -> None:
         positives = is_positive(self.batches.entries["flags"][examples]).sum()

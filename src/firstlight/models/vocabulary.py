@@ -10,13 +10,13 @@ import pyarrow.compute as pc
 from firstlight.features.dataset import Dataset
 from firstlight.features.encoder import Card, EncodedItems, Encoder, Inputs, find
 from firstlight.features.history import ENGAGED
-from firstlight.features.tokens import ANY, ID, extra_numbers, item_numbers, item_tokens, profile_tokens, quantile_edges
+from firstlight.features.tokens import ID, extra_numbers, item_numbers, item_tokens, profile_tokens, quantile_edges
 from firstlight.features.trend import HALF_LIVES_S, Trend
 from firstlight.schema import DAY, Array
 from firstlight.settings import Settings
+from firstlight.settings.models import ModelSettings
 
 MAX_CONTENT_TOKENS = 500_000
-_INITIAL_NORM = 0.3
 
 
 @dataclass(frozen=True)
@@ -73,16 +73,18 @@ def choose_ids(dataset: Dataset, examples: Array, settings: Settings, warm: Chec
     return ids, referred_at
 
 
-def build_encoder(card: Card, dataset: Dataset, ids: Array, warm: Checkpoint | None) -> tuple[Encoder, EncodedItems]:
-    """The vocabularies of the catalogue's tokens, `ids` and the users' features, and the dataset's items in them."""
+def build_encoder(
+    card: Card, dataset: Dataset, ids: Array, settings: ModelSettings, warm: Checkpoint | None
+) -> tuple[Encoder, EncodedItems, Array]:
+    """The vocabularies, the dataset's items in them, and the length that each token's vector starts with."""
     keys, fields, owner = item_tokens(dataset.items, card.features, card.item_edges, card.ids)
     content, counts = np.unique(keys[(fields != ID) & (owner < dataset.catalogue_size)], return_counts=True)
-    # A token of one item alone would be that item's ID by another name.
     kept = np.argsort(-counts, kind="stable")[:MAX_CONTENT_TOKENS]
-    kept = kept[(counts[kept] > 1) | (content[kept] == keys[fields == ANY][0])]
     tokens, first = np.unique(np.append(content[kept], ids), return_index=True)
     counts = np.append(counts[kept], np.ones(len(ids)))[first]
-    idf = np.log1p(dataset.catalogue_size / counts) / np.log1p(dataset.catalogue_size)
+    idf = (np.log1p(dataset.catalogue_size / counts) / np.log1p(dataset.catalogue_size)) ** settings.idf_power
+    # A rare token may never be trained, and would stay as noise.
+    norms = settings.initial_norm * np.sqrt(counts / (counts + 2))
 
     profiles = {
         key for user in [{}, *dataset.users.to_pylist()] for key in profile_tokens(user, card.features, card.user_edges)
@@ -93,14 +95,15 @@ def build_encoder(card: Card, dataset: Dataset, ids: Array, warm: Checkpoint | N
         known = np.union1d(known, warm.encoder.profiles)
         trend = Trend(warm.encoder.trend.counts[np.append(find(warm.encoder.ids, ids), -1)], warm.encoder.trend.at)
     encoder = Encoder(card, tokens, idf.astype(np.float32), ids, trend, known)
-    return encoder, encoder.encode(dataset.items, keys, fields, owner)
+    return encoder, encoder.encode(dataset.items, keys, fields, owner), norms
 
 
-def initial_tables(encoder: Encoder, warm: Checkpoint | None, random: np.random.Generator) -> Inputs:
+def initial_tables(encoder: Encoder, norms: Array, warm: Checkpoint | None, random: np.random.Generator) -> Inputs:
     """Content tokens start at random, and IDs at zero, so that a new item starts as its content."""
-    dim = encoder.card.dim
-    items = random.standard_normal((len(encoder.tokens), dim), np.float32) * np.float32(_INITIAL_NORM / dim**0.5)
-    items[find(encoder.tokens, encoder.ids)] = items[:, -1] = 0
+    dim = encoder.card.dim - 1
+    items = random.standard_normal((len(encoder.tokens), dim), np.float32)
+    items *= norms[:, None] / dim**0.5
+    items[find(encoder.tokens, encoder.ids)] = 0
     # The user table's last row stands for every unknown value, and is never trained.
     tables = {"item_rows": items, "query_rows": np.zeros((len(encoder.profiles) + 1, dim), np.float32)}
     for side in ("item", "query"):

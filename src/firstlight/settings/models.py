@@ -8,7 +8,7 @@ from firstlight.settings.section import Section
 class ModelSettings(Section):
     dim: int = Field(128, ge=4, le=1_024)
     """The width of an item's vector."""
-    epochs: PositiveInt = 8
+    epochs: PositiveInt = 6
     """The most passes over the log. Training stops sooner when held-out items stop improving."""
     batch_size: int = Field(1_024, ge=2, le=16_384)
     """The most examples in one step. A small log takes smaller steps."""
@@ -16,11 +16,21 @@ class ModelSettings(Section):
     """Items drawn as negatives for each step, beside the batch's own."""
     learning_rate: PositiveFloat = 0.1
     """Adagrad's rate for the embedding tables."""
-    token_dropout: float = Field(0.3, ge=0, lt=1)
+    token_dropout: float = Field(0.1, ge=0, lt=1)
     """The share of an item's tokens hidden in each step."""
+    idf_power: float = Field(1, ge=0, le=2)
+    """A token weighs its inverse document frequency to this power."""
+    initial_norm: PositiveFloat = 0.3
+    """The length of a common token's random first vector. Longer ones keep closer to plain matching of tokens."""
 
 
 class TwoTowerSettings(ModelSettings):
+    learning_rate: PositiveFloat = 0.06
+    """Adagrad's rate for the embedding tables."""
+    idf_power: float = Field(0.1, ge=0, le=2)
+    """A token weighs its inverse document frequency to this power. Heavy rare tokens memorise items."""
+    initial_norm: PositiveFloat = 1
+    """The length of a common token's random first vector. Longer ones keep closer to plain matching of tokens."""
     item_id_and_popularity: bool = False
     """Give the item tower an ID embedding and popularity features, for the paper's ablation."""
 
