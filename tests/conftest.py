@@ -1,11 +1,16 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from firstlight.home import Home
+
+# Read when NumPy is imported. Spinning threads make small matrices many times slower on a busy machine.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
@@ -42,3 +47,27 @@ def shared_data():
 @pytest.fixture
 def home(tmp_path):
     return Home.create(tmp_path / "home")
+
+
+@pytest.fixture(scope="session")
+def _trained(tmp_path_factory, worker_id):
+    from firstlight.jobs import pipelines
+    from firstlight.jobs.snapshot import Snapshot
+    from firstlight.simulation.demo import import_world
+    from firstlight.simulation.world import World, WorldConfig
+
+    root = tmp_path_factory.getbasetemp()
+    folder = (root if worker_id == "master" else root.parent) / "trained"
+    with FileLock(folder.with_suffix(".lock")):
+        if not (folder / "done").exists():
+            home = Home.create(folder)
+            import_world(home, World(WorldConfig()), days=14)
+            assert [verdict["verdict"] for verdict in pipelines.daily(Snapshot(home))] == ["pass", "pass"]
+            (folder / "done").touch()
+    return folder
+
+
+@pytest.fixture
+def trained_home(_trained, tmp_path):
+    """The default world's first 14 days, to 2026-01-19T00:00Z, with version 1 of both daily models as champions."""
+    return Home.open(shutil.copytree(_trained, tmp_path / "trained"))

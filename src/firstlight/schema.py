@@ -48,7 +48,9 @@ ITEMS = pa.schema(
         *_VERSIONED,
     ]
 )
-USERS = pa.schema([("user_id", TEXT), ("country", TEXT), ("language", TEXT), ("segment", TEXT), *_VERSIONED])
+USERS = pa.schema(
+    [("user_id", TEXT), ("country", TEXT), ("language", TEXT), ("segment", TEXT), ("updated_at", TIME), *_VERSIONED]
+)
 EVENTS = pa.schema(
     [
         ("timestamp", TIME),

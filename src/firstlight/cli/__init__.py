@@ -41,6 +41,8 @@ class _Progress(logging.Handler):
 
 
 def main() -> None:
+    # The matrices are small, and OpenBLAS's spinning threads make them many times slower on a busy machine.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     progress = _Progress()
     logger = logging.getLogger("firstlight")
     logger.addHandler(progress)

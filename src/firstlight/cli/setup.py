@@ -1,13 +1,37 @@
 """Commands that set a home up and try it out."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import typer
+from rich.console import Group
 from rich.table import Table
 
 from firstlight.cli.common import HomeOption, JsonOption, out, report, table
 
 app = typer.Typer()
+
+
+@app.command()
+def demo(
+    seed: Annotated[int, typer.Option(min=0, help="Seeds the simulated platform.")] = 0,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run the whole loop on a simulated platform, in a new home: by default ./.firstlight-demo."""
+    from firstlight.simulation.demo import demo as run_demo
+
+    report(run_demo(home, seed), as_json, _render_demo)
+
+
+def _render_demo(result: dict[str, Any]) -> Group:
+    rows = [(name, *(f"{value:,.0f}" for value in values)) for name, values in result["figures"].items()]
+    return Group(
+        *("{model} version {version}: {verdict}".format(**verdict) for verdict in result["verdicts"]),
+        "",
+        table(["", "Main feed alone", "With the slot"], rows, f"{result['days']} simulated days, with the same visits"),
+        "",
+        f"All figures are simulated. Serve these models with: firstlight serve --home {result['home']}",
+    )
 
 
 @app.command()

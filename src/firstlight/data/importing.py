@@ -190,14 +190,10 @@ class _Import:
             summary.set_aside_file = str(file)
         if len(new):
             logger.debug("Storing %d records", len(new))
-            if self.stream == "users":
-                # A user's record has no field that tells its own date from the date that an import gave it.
-                self.log.control("user_imports", {"at": now.isoformat()})
             self.log.append(self.stream, new)
         return summary
 
     def _merge(self, records: pa.Table, now: datetime) -> Merged:
         if self.stream == "items" or self.stream == "users":
-            changes = [datetime.fromisoformat(control.value) for control in self.log.trail("user_imports")]
-            return merge_versions(self.stream, records, self.stored, now, changes)
+            return merge_versions(self.stream, records, self.stored, now)
         return merge_events(records, self.stored)

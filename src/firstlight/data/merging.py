@@ -73,12 +73,9 @@ FROM best LEFT JOIN dated USING (id, valid_from) LEFT JOIN undated USING (id) OR
 """
 
 
-def merge_versions(entity: Entity, given: pa.Table, stored: pa.Table, now: datetime, changes: list[datetime]) -> Merged:
-    """`changes` are the times at which earlier imports dated a change, as this one may with `now`."""
-    undated = pc.or_(pc.is_null(stored["valid_from"]), pc.is_in(stored["valid_from"], pa.array(changes, TIME)))
-    if "updated_at" in stored.column_names:
-        undated = pc.is_null(stored["updated_at"])
-    held = _contents(entity, stored).append_column("undated", undated)
+def merge_versions(entity: Entity, given: pa.Table, stored: pa.Table, now: datetime) -> Merged:
+    """An undated record that changes a stored one is dated `now`."""
+    held = _contents(entity, stored).append_column("undated", pc.is_null(stored["updated_at"]))
     best = query(_VERSIONS, {"now": now}, given=_contents(entity, given), stored=held)
     kept = best.filter(best["new"])
     new = given.take(kept["row"]).drop_columns("valid_from").append_column("valid_from", kept["valid_from"])

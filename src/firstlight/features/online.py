@@ -80,7 +80,7 @@ class OnlineUsers:
     def _profiles(self, after: int, head: int) -> Iterator[Update]:
         if not len(self._records.log.read("users", after, head)):
             return
-        for batch in self._records.current("users", after, head).drop_columns("key").to_batches(_BATCH):
+        for batch in self._records.current("users", after, head).drop_columns(["key", "updated_at"]).to_batches(_BATCH):
             users = [{**user, "valid_from": user["valid_from"].timestamp()} for user in batch.to_pylist()]
             for user, values in zip(users, self._stored([user["user_id"] for user in users], after), strict=True):
                 if user["valid_from"] >= _profile(values).get("valid_from", 0):

@@ -1,6 +1,7 @@
 """The home's Feast store, and its point-in-time joins for training."""
 
 import runpy
+import warnings
 
 import numpy as np
 import pyarrow as pa
@@ -39,7 +40,9 @@ def point_in_time(records: Records, arrival: int, model: str) -> Join:
 
     def fetch(entity: Entity, rows: pa.Table, features: list[str]) -> pa.Table:
         references = [f"{_VIEWS[entity]}:{feature}" for feature in features]
-        return store.get_historical_features(rows.to_pandas(), references).to_arrow()
+        # Feast turns deprecation warnings on, and they are about its own use of DuckDB.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            return store.get_historical_features(rows.to_pandas(), references).to_arrow()
 
     def join(entity: Entity, exposures: pa.Table) -> tuple[pa.Table, Array]:
         name = ID[entity]

@@ -1,6 +1,7 @@
 """The HTTP routes."""
 
 import os
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from importlib.metadata import version
@@ -27,7 +28,8 @@ ItemId = Annotated[str, Path(min_length=1, max_length=MAX_ID_LENGTH)]
 
 def from_environment() -> FastAPI:
     """What each of `serve`'s processes runs."""
-    return create_app(Worker(Home.open(), float(os.environ["FIRSTLIGHT_CLOCK_OFFSET"])))
+    offset = float(os.environ["FIRSTLIGHT_CLOCK_OFFSET"])
+    return create_app(Worker(Home.open(), lambda: time.time() + offset))
 
 
 def create_app(worker: Worker) -> FastAPI:

@@ -63,6 +63,8 @@ class User(Record):
     country: Text | None = None
     language: Text | None = None
     segment: Text | None = None
+    updated_at: Time | None = None
+    """By default now."""
 
 
 class Event(Record):

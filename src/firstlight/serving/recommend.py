@@ -39,8 +39,8 @@ class _Call:
 
 
 class Recommender:
-    def __init__(self, worker: Worker) -> None:
-        self._worker, self._rng, self._logged_error = worker, np.random.default_rng(), float("-inf")
+    def __init__(self, worker: Worker, seed: int | None = None) -> None:
+        self._worker, self._rng, self._logged_error = worker, np.random.default_rng(seed), float("-inf")
         serving = worker.settings.serving
         self._own_ranker = OwnRanker(str(serving.ranker_url), serving.ranker_timeout_s) if serving.ranker_url else None
 

@@ -17,21 +17,26 @@ log = logging.getLogger(__name__)
 
 
 class Worker:
-    def __init__(self, home: Home, clock_offset_s: float = 0.0) -> None:
+    def __init__(self, home: Home, clock: Callable[[], float] = time.time) -> None:
         self.settings, self.records, self.keys = home.settings, Records(home), Keys(home)
-        self.clock: Callable[[], float] = lambda: time.time() + clock_offset_s
+        self.clock = clock
         self.follower = Follower(self.records, self.clock)
         self.decisions, self.just_seen = DecisionBuffer(self.records.log), JustSeen()
         self.users = OnlineUsers(self.records)
         self._user_writer = OnlineUsers(self.records)
         self._seen_until = 0
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """Catch up, follow the log until the block ends, and then write the last decisions."""
+    def catch_up(self) -> None:
+        """Do all of the background work once."""
+        self.decisions.flush()
         self._user_writer.catch_up()
         self.follower.catch_up()
         self.follower.load_champions()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Catch up, follow the log until the block ends, and then write the last decisions."""
+        self.catch_up()
         stop = threading.Event()
         chores: list[tuple[float, Callable[[], None]]] = [
             (0.05, self.decisions.flush),

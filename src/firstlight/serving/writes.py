@@ -29,8 +29,10 @@ def store_events(worker: Worker, events: list[Event]) -> Stored:
 
 
 def store_users(worker: Worker, users: list[User]) -> Stored:
-    features, now = worker.settings.features, moment(worker.clock())
-    added = [{"valid_from": now} for _ in users]
+    features, now = worker.settings.features, worker.clock()
+    for n, user in enumerate(users):
+        _check_past(f"body[{n}].updated_at", user.updated_at, now)
+    added = [dict.fromkeys(("updated_at", "valid_from"), user.updated_at or moment(now)) for user in users]
     return _store(worker, "users", users, added, features.user_categorical, features.user_numeric)
 
 
