@@ -42,7 +42,7 @@ def test_an_empty_history_falls_back_on_the_profile(trained, world):
     assert np.isfinite(towers.embed_user({"country": "new", "extras": [("age", "old")]}, *empty)).all()
     queries = np.array([towers.embed_user({"country": f"c{topic}", "extras": None}, *empty) for topic in range(4)])
     topics = items.reshape(-1, 4, towers.dim).mean(axis=0)
-    assert (topics @ queries.T).argmax(axis=1).tolist() == [0, 1, 2, 3]
+    assert ((topics - topics.mean(axis=0)) @ queries.T).argmax(axis=1).tolist() == [0, 1, 2, 3]
 
 
 def test_embeds_no_items_and_items_that_it_knows_nothing_about(trained, world):

@@ -33,7 +33,7 @@ def history_buckets(entries: Array, positions: Array, now: float | Array) -> Arr
 
 
 def age_buckets(published: Array, now: float) -> Array:
-    return _AGE_EDGES.searchsorted(now - published).astype(np.int32)
+    return np.asarray(_AGE_EDGES.searchsorted(now - published), np.int32)
 
 
 def evidence(positives: Array, trials: Array) -> Array:

@@ -155,7 +155,8 @@ class Batches:
         """Dwell, capped so that a tab left open does not steer the model."""
         dwell = self.entries["dwell"]
         watched = dwell[self.dataset.labelled & (dwell > 0)]
-        return np.minimum(dwell, np.quantile(watched, 0.995) if len(watched) else 0, dtype=np.float32)
+        capped: Array = np.minimum(dwell, np.quantile(watched, 0.995) if len(watched) else 0, dtype=np.float32)
+        return capped
 
 
 def _proposal(counts: Array, pool: Array) -> Array:

@@ -81,14 +81,13 @@ def build_encoder(
     content, counts = np.unique(keys[(fields != ID) & (owner < dataset.catalogue_size)], return_counts=True)
     kept = np.argsort(-counts, kind="stable")[:MAX_CONTENT_TOKENS]
     tokens, first = np.unique(np.append(content[kept], ids), return_index=True)
-    counts = np.append(counts[kept], np.ones(len(ids)))[first]
+    counts = np.append(counts[kept], np.ones(len(ids), int))[first]
     idf = (np.log1p(dataset.catalogue_size / counts) / np.log1p(dataset.catalogue_size)) ** settings.idf_power
     # A rare token may never be trained, and would stay as noise.
     norms = settings.initial_norm * np.sqrt(counts / (counts + 2))
 
-    profiles = {
-        key for user in [{}, *dataset.users.to_pylist()] for key in profile_tokens(user, card.features, card.user_edges)
-    }
+    users: list[dict[str, object]] = [{}, *dataset.users.to_pylist()]
+    profiles = {key for user in users for key in profile_tokens(user, card.features, card.user_edges)}
     known = np.array(sorted(profiles), np.uint64)
     trend = Trend(np.zeros((len(ids) + 1, len(HALF_LIVES_S))), 0.0)
     if warm:
