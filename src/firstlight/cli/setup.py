@@ -30,7 +30,7 @@ def _render_demo(result: dict[str, Any]) -> Group:
         "",
         table(["", "Main feed alone", "With the slot"], rows, f"{result['days']} simulated days, with the same visits"),
         "",
-        f"All figures are simulated. Serve these models with: firstlight serve --home {result['home']}",
+        f"All figures are simulated. Serve these models with:\n  firstlight serve --home {result['home']}",
     )
 
 

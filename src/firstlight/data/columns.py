@@ -37,8 +37,6 @@ class Layout:
         self.types: dict[str, pa.DataType] = {
             field.name: field.type for field in SCHEMAS[stream] if field.name not in ("extras", "valid_from")
         }
-        if stream != "events":
-            self.types["updated_at"] = TIME
         self.extras = {name: type_ for name, type_ in _extras(stream, settings).items() if name not in self.types}
         self.types |= self.extras
         self.derived = {ours: sql for ours, sql in self.preset.derived.items() if ours not in options.mapping}

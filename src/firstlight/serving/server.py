@@ -23,7 +23,7 @@ def serve(home: Home, port: int | None = None, workers: int = 1, at: float | Non
         # Workers are fresh processes, and get what they share through the environment.
         os.environ["FIRSTLIGHT_HOME"] = str(home.path)
         os.environ["FIRSTLIGHT_CLOCK_OFFSET"] = str(0.0 if at is None else at - time.time())
-        os.environ["PROMETHEUS_MULTIPROC_DIR"] = metrics
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = os.environ["FIRSTLIGHT_METRICS_DIR"] = metrics
         uvicorn.run(
             "firstlight.serving.app:from_environment",
             factory=True,

@@ -10,8 +10,9 @@ FALLBACKS = Counter("firstlight_fallbacks", "Requests on which a stage was missi
 
 
 def exposition() -> bytes:
-    if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
+    # Feast sets Prometheus's own variable as a side effect, so that one does not show whether there are workers.
+    if not (shared := os.environ.get("FIRSTLIGHT_METRICS_DIR")):
         return generate_latest(REGISTRY)
     registry = CollectorRegistry()
-    MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
+    MultiProcessCollector(registry, shared)  # type: ignore[no-untyped-call]
     return generate_latest(registry)
