@@ -93,7 +93,8 @@ def test_nominations_are_ranked_fresh_and_unseen(trained_home, tmp_path):
     options = ("--users", tmp_path / "users.txt", "-k", 20, "--out", tmp_path / "top.csv")
     run_cli(trained_home.path, "nominate", "two_tower", *options)
     top, snapshot = pd.read_csv(tmp_path / "top.csv"), Snapshot(trained_home)
-    assert top.groupby("user_id")["rank"].agg(list).to_dict() == dict.fromkeys(["u1", "stranger"], list(range(1, 21)))
+    assert top["user_id"].tolist() == ["u1"] * 20 + ["stranger"] * 20
+    assert top["rank"].tolist() == [*range(1, 21)] * 2
     assert top.groupby("user_id")["score"].is_monotonic_decreasing.all()
     published = snapshot.catalogue.to_pandas().set_index("item_id")["published_at"]
     assert published[top["item_id"]].min().timestamp() >= snapshot.at - 7 * DAY

@@ -17,7 +17,8 @@ def explain(fill: Fill, funnel: Funnel, request: Request, ids: list[str]) -> dic
             {"item_id": ids[row], "score": score} for row, score in zip(rows.tolist(), scores.tolist(), strict=True)
         ]
 
-    nominated, dropped = {}, {}
+    nominated = {}
+    dropped: dict[int, str] = {}
     for name, (found, scores, eligible) in fill.nominations.items():
         ruled_out = reasons(violations(funnel.items.take(found), funnel.policy, request))
         dropped |= {int(found[place]): ruled_out[place] for place in sorted(ruled_out)[:MAX_DROPPED]}
