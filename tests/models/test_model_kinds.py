@@ -7,6 +7,7 @@ import pytest
 from firstlight.errors import FirstlightError, InputError
 from firstlight.features.encoder import Encoder
 from firstlight.schema import DAY, key_of
+from firstlight.settings import Settings
 
 pytestmark = pytest.mark.slow
 
@@ -127,3 +128,17 @@ def test_the_ranker_reads_evidence(fit, world):
     twice = towers.embed_items(world.items)[[170, 170]]
     good_click, _ = towers.rank(*world.request(towers, dataset, 0), twice, np.array([2, 16]), np.array([20, 20]))
     assert good_click[1] > 2 * good_click[0]
+
+
+def test_idf_weights_are_chosen_where_rare_tags_carry_the_taste(fit, world):
+    random = np.random.default_rng(0)
+    tags = [[f"rare{n % 40}", *(f"common{tag}" for tag in random.choice(20, 10))] for n in range(400)]
+    items = world.table([{"item_id": f"i{n}", "topics": topics} for n, topics in enumerate(tags)], "items")
+    events = [
+        world.event(user, user % 40 + 40 * n, world.start + random.integers(DAY))
+        for user in range(80)
+        for n in range(10)
+    ]
+    folder, _ = fit("two_tower", world.dataset(events, items), Settings())
+    assert Encoder.load(folder).card.idf_power == 0.7
+    assert Encoder.load(fit("two_tower", settings=Settings())[0]).card.idf_power == 0.1

@@ -32,6 +32,7 @@ class Card(BaseModel):
     ids: bool
     """Whether the item tower reads IDs and popularity."""
     embedding_width: int
+    idf_power: float = 1
     features: FeatureSettings
     item_edges: dict[str, list[float]]
     user_edges: dict[str, list[float]]

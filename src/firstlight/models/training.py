@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,7 +25,9 @@ KINDS = ("two_tower", "realtime", "ranker")
 _HELD_OUT_SHARE, _MIN_HELD_OUT_ITEMS, _MAX_HELD_OUT_EXAMPLES = 0.1, 10, 20_000
 # An epoch must cut the held-out loss by this share to be worth another.
 _MIN_GAIN = 0.005
-_CALIBRATION_EXAMPLES = 8_192
+_CALIBRATION_EXAMPLES, _TRIAL_EXAMPLES = 8_192, 50_000
+# IDF weights must win by a margin, since they lower the loss a little even where they lower recall.
+_IDF_POWERS, _IDF_MARGIN = (0.1, 0.7), 0.015
 # A process's runs share their learners.
 _one_run = threading.Lock()
 
@@ -41,15 +44,22 @@ def train(kind: str, dataset: Dataset, settings: Settings, out: Path, warm: Path
         raise InputError(f"A {kind} model cannot start from {warm}, which is a {checkpoint.encoder.card.kind} model.")
     card = describe(kind, dataset, settings, checkpoint)
     ids, referred_at = choose_ids(dataset, examples, settings, checkpoint) if card.ids else np.zeros((2, 0), np.uint64)
-    encoder, items, norms = build_encoder(card, dataset, ids, getattr(settings, kind), checkpoint)
-    random = np.random.default_rng(settings.seed)
-    batches = Batches(dataset, encoder, items, getattr(settings, kind), random)
+    section = getattr(settings, kind)
     with _one_run:
         learner = learner_for(Shape(card.dim, card.embedding_width, card.ids, ranks=kind == "ranker"))
-        learner.restore(
-            (checkpoint.state if checkpoint else learner.blank) | initial_tables(encoder, norms, checkpoint, random)
-        )
-        metrics = _Run(learner, batches).fit(examples, warm=checkpoint is not None)
+
+        def start(idf_power: float) -> _Run:
+            weighted = card.model_copy(update={"idf_power": idf_power})
+            encoder, items, norms = build_encoder(weighted, dataset, ids, section, checkpoint)
+            random = np.random.default_rng(settings.seed)
+            dense = checkpoint.state if checkpoint else learner.blank
+            learner.restore(dense | initial_tables(encoder, norms, checkpoint, random))
+            return _Run(learner, Batches(dataset, encoder, items, section, random), examples, warm=bool(checkpoint))
+
+        idf_power = card.idf_power if checkpoint else section.idf_power
+        run = start(_choose_idf_power(start) if idf_power == "auto" else idf_power)
+        metrics, batches = run.fit(), run.batches
+        encoder, items = batches.encoder, batches.items
         counted = examples if card.ids else examples[:0]
         encoder.trend.add(items.ids[dataset.item_row[counted]], batches.entries["time"][counted], card.at)
         out.mkdir(parents=True, exist_ok=True)
@@ -58,6 +68,7 @@ def train(kind: str, dataset: Dataset, settings: Settings, out: Path, warm: Path
     np.save(out / "keras" / "referred_at.npy", referred_at)
     encoder.save(out)
     metrics |= {"examples": len(examples), "tokens": len(encoder.tokens) - len(ids), "ids": len(ids)}
+    metrics["idf_power"] = encoder.card.idf_power
     return {name: float(value) for name, value in metrics.items()} | {"seconds": time.perf_counter() - started}
 
 
@@ -81,20 +92,40 @@ def _examples(kind: str, dataset: Dataset, settings: Settings) -> Array:
     raise InputError(f"Training {kind} needs positives, and {cause}.")
 
 
+def _choose_idf_power(start: Callable[[float], "_Run"]) -> float:
+    """Whether rare tokens carry taste, as tags do, or mostly let the model memorise items, as title words do."""
+    flat, weighted = _IDF_POWERS
+    return weighted if start(weighted).trial() < start(flat).trial() * (1 - _IDF_MARGIN) else flat
+
+
 @dataclass
 class _Run:
     learner: Learner
     batches: Batches
+    examples: Array
+    warm: bool
 
-    def fit(self, examples: Array, warm: bool) -> dict[str, float]:
-        dataset, card, epochs = self.batches.dataset, self.batches.encoder.card, self.batches.settings.epochs
+    def __post_init__(self) -> None:
+        dataset = self.batches.dataset
         # Only items that have had their chance are negatives: an unseen upload has not been turned down.
-        pool = self.batches.encoder.trend.counts[self.batches.items.ids, -1] > 0
-        pool[dataset.catalogue_size :] = False
-        pool[dataset.item_row[dataset.labelled & (dataset.item_row >= 0)]] = True
-        if card.kind == "ranker" and not warm:
-            self._start_at_base_rates(examples)
-        held = self._hold_out(examples)
+        self.pool = self.batches.encoder.trend.counts[self.batches.items.ids, -1] > 0
+        self.pool[dataset.catalogue_size :] = False
+        self.pool[dataset.item_row[dataset.labelled & (dataset.item_row >= 0)]] = True
+        self.held = self._hold_out(self.examples)
+        if self.learner.shape.ranks and not self.warm:
+            self._start_at_base_rates(self.examples)
+
+    def trial(self) -> float:
+        """The held-out loss after one short epoch, or infinity in a log too small to hold items out."""
+        examples = self.batches.random.permutation(self.examples)[:_TRIAL_EXAMPLES]
+        judged = self.held[self.batches.dataset.item_row[examples]]
+        if judged.all() or not judged.any():
+            return np.inf
+        return self._stop_early(examples, self.pool, self.held, epochs=1)["held_out_loss"]
+
+    def fit(self) -> dict[str, float]:
+        examples, pool, held, warm = self.examples, self.pool, self.held, self.warm
+        card, epochs = self.batches.encoder.card, self.batches.settings.epochs
         metrics: dict[str, float] = {}
         if warm or card.kind == "realtime" or epochs == 1 or not held.any():
             metrics["epochs"] = 1 if warm else epochs

@@ -50,6 +50,7 @@ def describe(kind: str, dataset: Dataset, settings: Settings, warm: Checkpoint |
     if warm:
         old = warm.encoder.card
         card.dim, card.embedding_width, card.ids, card.at = old.dim, old.embedding_width, old.ids, max(old.at, card.at)
+        card.idf_power = old.idf_power
         card.item_edges |= {name: edges for name, edges in old.item_edges.items() if edges}
         card.user_edges |= {name: edges for name, edges in old.user_edges.items() if edges}
     return card
@@ -82,7 +83,7 @@ def build_encoder(
     kept = np.argsort(-counts, kind="stable")[:MAX_CONTENT_TOKENS]
     tokens, first = np.unique(np.append(content[kept], ids), return_index=True)
     counts = np.append(counts[kept], np.ones(len(ids), int))[first]
-    idf = (np.log1p(dataset.catalogue_size / counts) / np.log1p(dataset.catalogue_size)) ** settings.idf_power
+    idf = (np.log1p(dataset.catalogue_size / counts) / np.log1p(dataset.catalogue_size)) ** card.idf_power
     # A rare token may never be trained, and would stay as noise.
     norms = settings.initial_norm * np.sqrt(counts / (counts + 2))
 

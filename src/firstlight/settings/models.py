@@ -1,8 +1,12 @@
 """Settings of the models."""
 
+from typing import Annotated, Literal
+
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from firstlight.settings.section import Section
+
+IdfPower = Annotated[float, Field(ge=0, le=2)] | Literal["auto"]
 
 
 class ModelSettings(Section):
@@ -18,8 +22,8 @@ class ModelSettings(Section):
     """Adagrad's rate for the embedding tables."""
     token_dropout: float = Field(0.1, ge=0, lt=1)
     """The share of an item's tokens hidden in each step."""
-    idf_power: float = Field(1, ge=0, le=2)
-    """A token weighs its inverse document frequency to this power."""
+    idf_power: IdfPower = 1
+    """A token weighs its inverse document frequency to this power. `auto` lets held-out items choose."""
     initial_norm: PositiveFloat = 0.3
     """The length of a common token's random first vector. Longer ones keep closer to plain matching of tokens."""
 
@@ -27,8 +31,8 @@ class ModelSettings(Section):
 class TwoTowerSettings(ModelSettings):
     learning_rate: PositiveFloat = 0.06
     """Adagrad's rate for the embedding tables."""
-    idf_power: float = Field(0.1, ge=0, le=2)
-    """A token weighs its inverse document frequency to this power. Heavy rare tokens memorise items."""
+    idf_power: IdfPower = "auto"
+    """A token weighs its inverse document frequency to this power. `auto` lets held-out items choose."""
     initial_norm: PositiveFloat = 1
     """The length of a common token's random first vector. Longer ones keep closer to plain matching of tokens."""
     item_id_and_popularity: bool = False
