@@ -1,4 +1,4 @@
-"""Commands that train, judge and promote models."""
+"""Commands that train and run models."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -6,12 +6,10 @@ from typing import Annotated, Any, Literal
 import typer
 
 from firstlight.cli.common import AtOption, HomeOption, JsonOption, open_snapshot, out, report
-from firstlight.errors import InputError, Stopped
+from firstlight.cli.gate import ModelArgument, report_verdicts
+from firstlight.errors import InputError
 
 app = typer.Typer()
-
-ModelArgument = Annotated[Literal["two_tower", "realtime", "ranker"], typer.Argument(help="The model.")]
-VersionOption = Annotated[str, typer.Option("--version", metavar="N|latest", help="A registered version.")]
 
 
 @app.command()
@@ -53,31 +51,7 @@ def run(
     else:
         from firstlight.jobs import pipelines
 
-        _report_verdicts({"daily": pipelines.daily, "hourly": pipelines.hourly}[pipeline](snapshot), as_json)
-
-
-@app.command()
-def gate(
-    model: ModelArgument,
-    version: VersionOption = "latest",
-    at: AtOption = None,
-    home: HomeOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Judge a version against the champion, and say why. The exit status is 3 unless it passes."""
-    snapshot = open_snapshot(home, at)
-    from firstlight.jobs.gate import gate as gate_job
-
-    _report_verdicts([gate_job(snapshot, model, version)], as_json)
-
-
-@app.command()
-def promote(model: ModelArgument, version: VersionOption = "latest", home: HomeOption = None) -> None:
-    """Make a version that passed the gate the champion. Running servers swap to it."""
-    from firstlight.home import Home
-    from firstlight.jobs.promote import promote as promote_job
-
-    out.print(f"The {model} champion is version {promote_job(Home.open(home), model, version)}.")
+        report_verdicts({"daily": pipelines.daily, "hourly": pipelines.hourly}[pipeline](snapshot), as_json)
 
 
 @app.command()
@@ -114,19 +88,6 @@ def _read_ids(file: Path) -> list[str]:
     if not ids:
         raise InputError(f"{file} has no IDs. Write one a line.")
     return ids
-
-
-def _report_verdicts(verdicts: list[dict[str, Any]], as_json: bool) -> None:
-    report({"verdicts": verdicts}, as_json, _render_verdicts)
-    if stopped := [verdict["model"] for verdict in verdicts if verdict["verdict"] != "pass"]:
-        raise Stopped(f"The gate did not pass {' or '.join(stopped)}. Servers keep what they had.")
-
-
-def _render_verdicts(result: dict[str, Any]) -> str:
-    lines = []
-    for verdict in result["verdicts"]:
-        lines += ["{model} version {version}: {verdict}".format(**verdict), *(f"  {why}" for why in verdict["reasons"])]
-    return "\n".join(lines) or "Nothing to judge."
 
 
 def _render_indexes(result: dict[str, Any]) -> str:

@@ -1,7 +1,7 @@
 """The offline gate: coverage, estimated dwell and the rank of logged positives must all hold."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +11,7 @@ from firstlight.evaluation.holdout import Holdout
 from firstlight.evaluation.judge import Judge
 from firstlight.evaluation.logged_rank import LoggedRank
 from firstlight.evaluation.metrics import daily_impressions
-from firstlight.evaluation.replay import PopularityList, Replay, replay
+from firstlight.evaluation.replay import ModelFault, PopularityList, Replay, replay
 from firstlight.evaluation.verdict import Check, Verdict, compare, floor
 from firstlight.funnel.inputs import Policy
 from firstlight.runtime.engine import Engine
@@ -24,106 +24,178 @@ _LEAD = 0.02
 
 
 @dataclass(frozen=True)
+class Showing:
+    """How one contestant did. Each metric is an array over independent units, whose sum is the figure."""
+
+    impressions: Array
+    """For each item on each day of the replay, with the item's provider in `providers`."""
+    providers: Array
+    dwell: Array
+    rank: Array
+
+
 class Gate:
-    holdout: Holdout
-    policy: Policy
+    """Judges any number of candidates for the model `name` against the same champions."""
 
-    @cached_property
-    def _judge(self) -> Judge:
-        return Judge(self.holdout.dataset, self.holdout.settings)
+    def __init__(
+        self,
+        holdout: Holdout,
+        policy: Policy,
+        name: str,
+        champions: Mapping[str, Model],
+        reference: Model | None = None,
+    ) -> None:
+        """Models need no vectors yet. `reference` is left out when it is the champion."""
+        self._holdout, self._rules, self._name = holdout, holdout.settings.gate, name
+        self._policy, self._champion, self._reference = _route(policy, name), champions.get(name), reference
+        # A nominator is judged with the Thompson order, so that no ranker hides or causes its faults.
+        self._others = {other: model for other, model in champions.items() if other not in ("ranker", name)}
 
-    @cached_property
-    def _rank(self) -> LoggedRank:
-        return LoggedRank(self.holdout)
-
-    def judge(self, name: str, candidate: Model, champions: Mapping[str, Model]) -> Verdict:
-        """Judge a candidate for the model `name`. Models need no vectors yet: the gate embeds the catalogue."""
-        holdout, rules = self.holdout, self.holdout.settings.gate
-        window = {"start": holdout.start, "end": holdout.dataset.at, "exposures": len(holdout.rows)}
-        window["requests"] = len(holdout.requests)
+    def judge(self, candidate: Model) -> Verdict:
+        holdout, rules = self._holdout, self._rules
+        window = {"end": holdout.dataset.at, "exposures": len(holdout.rows), "requests": len(holdout.requests)}
         if lacking := self._lacking():
             return Verdict(window, lacking=lacking)
-
-        state = holdout.state()
-        for model in (candidate, *champions.values()):
-            model.add(state, holdout.dataset.catalogue)
-        # A nominator is judged with the Thompson order, so that no ranker hides or causes its faults.
-        others = {other: model for other, model in champions.items() if other != "ranker"}
-        policy, champion = self._policy_for(name), champions.get(name)
-        ours = self._replay({**others, name: candidate}, policy)
-        if not (ours.served >= 0).any():
+        window |= {"start": float(holdout.times[holdout.rows[0]]), "replay_start": float(holdout.schedule[0])}
+        rivals = self._rivals
+        try:
+            ours = self._play(candidate)
+        except ModelFault as error:
+            return Verdict(window, fault=f"The candidate failed in the replay: {error}.")
+        if not len(ours.impressions):
             return Verdict(window, lacking="No item was eligible for the slot at any of the held-out requests.")
-        if champion:
-            theirs = self._replay({**others, name: champion}, policy)
-        else:
-            theirs = replay(holdout, self._judge, PopularityList(holdout.state(), policy))
 
-        k = self._k(theirs if champion else None)
-        duic, dwell, rank = self._duic(ours, k), self._dwell(ours), self._ranks(candidate)
-        checks: list[Check] = [compare("rank", "random", rank, self._ranks(None), _LEAD)]
-        if champion:
-            checks += [
-                compare("duic", "the champion", duic, self._duic(theirs, k), -rules.duic_margin),
-                compare("dwell", "the champion", dwell, self._dwell(theirs), -rules.dwell_margin),
-                compare("rank", "the champion", rank, self._ranks(champion), -rules.rank_margin),
-            ]
+        chance = self._ranks(None)
+        checks = [compare("rank", "random", ours.rank, chance, _LEAD)]
+        if self._champion:
+            checks += self._no_worse(ours, "the champion", 1) + self._in_slices(ours)
         else:
-            checks.append(compare("duic", "popularity", duic, self._duic(theirs, k), _LEAD))
-        floors = [("duic", duic, rules.min_duic), ("dwell", dwell, rules.min_dwell_s)]
+            checks.append(compare("duic", "popularity", self._duic(ours), self._duic(rivals["popularity"]), _LEAD))
+        if self._reference:
+            checks += self._no_worse(ours, "the reference", rules.reference_factor)
+        floors = [("duic", self._duic(ours), rules.min_duic), ("dwell", ours.dwell, rules.min_dwell_s)]
         checks += [floor(metric, units.sum(), least) for metric, units, least in floors if least]
-        return Verdict(window, checks, k)
+
+        standard = "the reference" if self._reference else "the champion"
+        matches = all(
+            check.value >= check.baseline for check in checks if check.against == standard and not check.users
+        )
+        coverage = {side: self._coverage(shown) for side, shown in {"the candidate": ours, **rivals}.items()}
+        return Verdict(window, checks, self._k * holdout.weight, coverage, matches)
 
     def _lacking(self) -> str | None:
-        rules, exposures = self.holdout.settings.gate, len(self.holdout.rows)
+        rules, exposures = self._rules, len(self._holdout.rows)
         if exposures < rules.min_exposures:
             return (
-                f"The held-out users have {exposures:,} exposures in the whole log, and the gate needs "
+                f"The held-out users have {exposures:,} exposures in the widest window, and the gate needs "
                 f"{rules.min_exposures:,}: a log of about {rules.min_exposures / rules.holdout_share:,.0f}."
             )
         if len(self._rank.rows) < MIN_POSITIVES:
             return f"The held-out users have {len(self._rank.rows)} positives, and the gate needs {MIN_POSITIVES}."
         return None
 
-    def _policy_for(self, name: str) -> Policy:
-        """Every request goes down the candidate's route, and none is spent on a uniform draw."""
-        changes: dict[str, object] = {"uniform_share": 0.0}
-        if name != "ranker":
-            alone = self.policy.nominators in ("two_tower", "realtime")
-            changes |= {"nominators": name if alone else "multi_funnel", "core_realtime_share": None}
-            changes["two_tower_share"] = float(name == "two_tower")
-        return self.policy.model_copy(update=changes)
+    def _no_worse(self, ours: Showing, against: str, factor: float) -> list[Check]:
+        theirs, rules = self._rivals[against], self._rules
+        return [
+            compare("duic", against, self._duic(ours), self._duic(theirs), -rules.duic_margin * factor),
+            compare("dwell", against, ours.dwell, theirs.dwell, -rules.dwell_margin * factor),
+            compare("rank", against, ours.rank, theirs.rank, -rules.rank_margin * factor),
+        ]
 
-    def _replay(self, models: Mapping[str, Model], policy: Policy) -> Replay:
-        return replay(self.holdout, self._judge, Engine(self.holdout.state(), models, policy))
+    def _in_slices(self, ours: Showing) -> list[Check]:
+        theirs, rules, checks = self._rivals["the champion"], self._rules, []
+        metrics = [
+            ("dwell", ours.dwell, theirs.dwell, rules.dwell_margin, self._requests),
+            ("rank", ours.rank, theirs.rank, rules.rank_margin, 2 * self._ranks(None)),
+        ]
+        for users, mask in self._holdout.slices.items():
+            for metric, new, old, margin, shares in metrics:
+                # Dividing by the slice's share makes its figures means, like everyone's.
+                if share := shares[mask].sum():
+                    bar = -margin * rules.slice_factor
+                    check = compare(metric, "the champion", new[mask] / share, old[mask] / share, bar)
+                    checks.append(replace(check, users=users))
+        return checks
 
-    def _daily(self, replayed: Replay) -> pa.Table:
-        filled = replayed.served >= 0
-        times = (self.holdout.times[self.holdout.requests[filled]] * 1e6).astype(np.int64)
-        return daily_impressions(pa.table({"timestamp": pa.array(times, TIME), "item_id": replayed.served[filled]}))
+    @cached_property
+    def _judge(self) -> Judge:
+        return Judge(self._holdout.dataset, self._holdout.settings)
 
-    def _k(self, champion: Replay | None) -> float:
+    @cached_property
+    def _rank(self) -> LoggedRank:
+        return LoggedRank(self._holdout)
+
+    @cached_property
+    def _items(self) -> pa.Table:
+        return self._holdout.items(self._rank.keys)
+
+    @cached_property
+    def _requests(self) -> Array:
+        return self._by_request(np.ones(len(self._holdout.requests)))
+
+    @cached_property
+    def _rivals(self) -> dict[str, Showing]:
+        for model in self._others.values():
+            model.add(self._holdout.state(), self._items)
+        if not self._champion:
+            engine = PopularityList(self._holdout.state(), self._policy)
+            return {"popularity": self._showing(replay(self._holdout, self._judge, engine), None)}
+        models = {"the champion": self._champion, "the reference": self._reference}
+        return {side: self._play(model) for side, model in models.items() if model}
+
+    def _play(self, model: Model) -> Showing:
+        state = self._holdout.state()
+        model.add(state, self._items)
+        if not np.isfinite(model.vectors).all():
+            raise ModelFault("its item vectors are not all finite")
+        engine = Engine(state, {**self._others, self._name: model}, self._policy)
+        return self._showing(replay(self._holdout, self._judge, engine), model)
+
+    def _showing(self, replayed: Replay, model: Model | None) -> Showing:
+        # Days are counted back from the end, so that a window of 24 hours is one whole day.
+        filled, ago = replayed.served >= 0, self._holdout.dataset.at - self._holdout.schedule
+        times = pa.array((ago[filled] * 1e6).astype(np.int64), TIME)
+        daily = daily_impressions(pa.table({"timestamp": times, "item_id": replayed.served[filled]}))
+        providers = self._providers[daily["item_id"].to_numpy()]
+        return Showing(
+            daily["impressions"].to_numpy(), providers, self._by_request(replayed.dwell_s), self._ranks(model)
+        )
+
+    @cached_property
+    def _providers(self) -> Array:
+        return self._holdout.state().table["provider"]
+
+    @cached_property
+    def _k(self) -> float:
         """K in replayed impressions, each of which stands for `weight` real ones."""
-        setting = self.holdout.settings.gate.duic_k
-        if setting != "auto":
-            return setting / self.holdout.weight
-        impressions = self._daily(champion)["impressions"].to_numpy() if champion else []
+        if self._rules.duic_k != "auto":
+            return self._rules.duic_k / self._holdout.weight
+        impressions = self._rivals["the champion"].impressions if self._champion else []
         return max(2.0, float(np.median(impressions))) if len(impressions) else 2.0
 
-    # Each metric is an array over independent units, whose sum is the figure.
+    def _duic(self, shown: Showing, k: float | None = None) -> Array:
+        days = max(1.0, float(np.ptp(self._holdout.schedule)) / DAY)
+        covered = shown.providers[shown.impressions >= (k or self._k)]
+        return np.bincount(covered, minlength=self._providers.max() + 1) / days
 
-    def _duic(self, replayed: Replay, k: float) -> Array:
-        daily, table = self._daily(replayed), self.holdout.state().table
-        covered = daily["item_id"].to_numpy()[daily["impressions"].to_numpy() >= k]
-        days = len(np.unique(self.holdout.times[self.holdout.requests] // DAY))
-        return np.bincount(table["provider"][covered], minlength=table["provider"].max() + 1) / days
+    def _coverage(self, shown: Showing) -> dict[int, float]:
+        levels = np.unique(np.ceil(self._k * 2.0 ** np.arange(-2, 4)).astype(int)).tolist()
+        return {k * self._holdout.weight: float(self._duic(shown, k).sum()) for k in levels}
 
-    def _dwell(self, replayed: Replay) -> Array:
-        return self._by_user(self.holdout.requests, replayed.dwell_s / len(replayed.dwell_s))
+    def _by_request(self, values: Array) -> Array:
+        return self._holdout.by_user(self._holdout.requests, values / len(values))
 
     def _ranks(self, model: Model | None) -> Array:
         rank = self._rank
-        shares = rank.percentiles(model, self.policy.dwell_weight) if model else 0.5
-        return self._by_user(rank.rows, shares * rank.weights / rank.weights.sum())
+        shares = rank.percentiles(model, self._policy.dwell_weight) if model else 0.5
+        return self._holdout.by_user(rank.rows, shares * rank.weights / rank.weights.sum())
 
-    def _by_user(self, rows: Array, values: Array) -> Array:
-        return np.bincount(np.unique(self.holdout.dataset.timelines.user[rows], return_inverse=True)[1], values)
+
+def _route(policy: Policy, name: str) -> Policy:
+    """Every request goes down the candidate's route, and none is spent on a uniform draw."""
+    changes: dict[str, object] = {"uniform_share": 0.0}
+    if name != "ranker":
+        alone = policy.nominators in ("two_tower", "realtime")
+        changes |= {"nominators": name if alone else "multi_funnel", "core_realtime_share": None}
+        changes["two_tower_share"] = float(name == "two_tower")
+    return policy.model_copy(update=changes)

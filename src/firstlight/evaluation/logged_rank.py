@@ -34,7 +34,7 @@ class LoggedRank:
         reach = max(int(len(log) * _NEIGHBOURHOOD), RIVALS)
         ends = holdout.times[log].searchsorted(holdout.times[self.rows], "right")[:, None]
         places = rng.integers(np.maximum(ends - reach, 0), ends, (len(ends), RIVALS))
-        keys = entries["item"][np.column_stack([self.rows, log[places]])]
+        self.keys = keys = entries["item"][np.column_stack([self.rows, log[places]])]
         self._contests = self._state.rows(keys.ravel()).reshape(keys.shape)
 
     def percentiles(self, model: Model, dwell_weight: float) -> Array:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.stats import binom
 
+from firstlight.errors import FirstlightError
 from firstlight.evaluation.holdout import Holdout
 from firstlight.evaluation.judge import Judge
 from firstlight.features.history import is_positive
@@ -17,7 +18,11 @@ from firstlight.runtime.items import ItemState
 from firstlight.schema import Array
 
 # Feedback is applied this many times over the window. The judge is too slow to ask after every request.
-ROUNDS = 50
+ROUNDS = 24
+
+
+class ModelFault(FirstlightError):
+    """A model raised an error, or gave scores that are not finite."""
 
 
 @dataclass(frozen=True)
@@ -56,20 +61,20 @@ def replay(holdout: Holdout, judge: Judge, engine: Engine) -> Replay:
     luck = np.random.default_rng(seed).random(len(requests))
 
     for batch in np.array_split(np.arange(len(requests)), min(ROUNDS, len(requests))):
-        first, last = holdout.times[requests[batch[[0, -1]]]]
+        first, last = holdout.schedule[batch[[0, -1]]]
         due = int(feed_times.searchsorted(first))
         logged, fed = entries[feed[fed:due]], due
         _advance(state, state.rows(logged["item"]), 1, is_positive(logged["flags"]))
         engine.refresh(first, until=last + 1)
 
         for n in batch.tolist():
-            row = requests[n]
-            user = holdout.user(row)
-            request = engine.request(user, holdout.times[row], just_seen=shown[users[row]])
+            row, now = requests[n], holdout.schedule[n]
+            user = holdout.user(row, now)
+            request = engine.request(user, now, just_seen=shown[users[row]])
             request.regions = None  # the log does not say where a request came from
             fill = engine.fill(user, request, np.random.default_rng([seed, n]))
             if fill.errors:
-                raise fill.errors[0]
+                raise ModelFault(str(fill.errors[0])) from fill.errors[0]
             engine.served(fill, request)
             for pick in fill.picks:
                 served[n] = pick.row
@@ -77,8 +82,7 @@ def replay(holdout: Holdout, judge: Judge, engine: Engine) -> Replay:
 
         filled = batch[served[batch] >= 0]
         good_click, dwell_s[filled] = judge.predict(requests[filled], state.table["key"][served[filled]])
-        weight = round(holdout.weight)
-        _advance(state, served[filled], weight, binom.ppf(luck[filled], weight, good_click))
+        _advance(state, served[filled], holdout.weight, binom.ppf(luck[filled], holdout.weight, good_click))
     return Replay(served, dwell_s)
 
 

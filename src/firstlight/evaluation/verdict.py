@@ -9,8 +9,8 @@ from firstlight.schema import Array
 
 Outcome = Literal["pass", "reject", "inconclusive"]
 
-_Z = 1.96
-_NAMES = {"duic": "DUIC", "dwell": "Estimated dwell", "rank": "The rank of logged positives"}
+Z = 1.96
+NAMES = {"duic": "DUIC", "dwell": "Estimated dwell", "rank": "The rank of logged positives"}
 
 
 @dataclass(frozen=True)
@@ -25,15 +25,18 @@ class Check:
     change: float | None = None
     low: float | None = None
     high: float | None = None
+    users: str | None = None
+    """The slice, when the check is not of everyone."""
 
     def __str__(self) -> str:
-        text = f"{_NAMES[self.metric]} is {self.value:.4g}, against {self.baseline:.4g} for {self.against}"
+        text = NAMES[self.metric] + (f" for {self.users}" if self.users else "")
+        text += f" is {self.value:.4g}, against {self.baseline:.4g} for {self.against}"
         if self.change is None:
             return f"{text}."
-        return f"{text}: {self.change:+.1%} (95% interval {self.low:+.1%} to {self.high:+.1%}), needs {self.bar:+.0%}."
+        return f"{text}: {self.change:+.1%} (95% interval {self.low:+.1%} to {self.high:+.1%}), needs {self.bar:+.1%}."
 
 
-def compare(metric: str, against: str, ours: Array, theirs: Array, bar: float) -> Check:
+def compare(metric: str, against: str, ours: Array, theirs: Array, bar: float, z: float = Z) -> Check:
     """Compare two sums over the same units, with a paired interval by the delta method.
 
     It passes when the whole interval clears the bar, and rejects when the estimate does not.
@@ -44,8 +47,7 @@ def compare(metric: str, against: str, ours: Array, theirs: Array, bar: float) -
     if not baseline > 0:
         return Check(metric, against, "pass" if value > 0 else "inconclusive", value, baseline)
     ratio = value / baseline
-    error = _Z * float(np.linalg.norm(ours - ratio * theirs)) / baseline
-    change = ratio - 1
+    change, error = ratio - 1, z * float(np.linalg.norm(ours - ratio * theirs)) / baseline
     outcome: Outcome = "pass" if change - error > bar else "reject" if change < bar else "inconclusive"
     return Check(metric, against, outcome, value, baseline, bar, change, change - error, change + error)
 
@@ -56,9 +58,13 @@ def floor(metric: str, value: float, least: float) -> Check:
 
 @dataclass(frozen=True)
 class Verdict:
-    window: dict[str, float]
+    window: dict[str, float] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)
     k: float | None = None
+    coverage: dict[str, dict[int, float]] = field(default_factory=dict)
+    """Each side's DUIC at several K, for the report."""
+    matches_reference: bool = False
+    """Whether the candidate is no worse than the reference on any metric, and so may take its place."""
     lacking: str | None = None
     """What data is missing, when there was too little to judge."""
     fault: str | None = None
@@ -71,7 +77,14 @@ class Verdict:
             return "reject"
         return "pass" if outcomes == {"pass"} and not self.lacking else "inconclusive"
 
+    @property
+    def reasons(self) -> list[str]:
+        """What decided it. A pass gives the checks of everyone, and leaves the slices to the report."""
+        decisive = [check for check in self.checks if check.outcome == self.outcome]
+        reasons = [str(check) for check in decisive if not (check.users and self.outcome == "pass")]
+        if reasons and self.outcome == "inconclusive":
+            reasons.append("More held-out requests would narrow this: raise gate.requests, or wait for more traffic.")
+        return [*filter(None, [self.fault, self.lacking]), *reasons]
+
     def as_dict(self) -> dict[str, Any]:
-        reasons = [self.fault or self.lacking] if not self.checks else []
-        reasons += [str(check) for check in self.checks if check.outcome == self.outcome]
-        return {"verdict": self.outcome, "reasons": reasons, **asdict(self)}
+        return {"verdict": self.outcome, "reasons": self.reasons, **asdict(self)}

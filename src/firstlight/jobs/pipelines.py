@@ -7,7 +7,7 @@ from firstlight.errors import InputError
 from firstlight.features.online import OnlineUsers
 from firstlight.jobs.check import check
 from firstlight.jobs.gate import gate
-from firstlight.jobs.promote import promote
+from firstlight.jobs.promote import advance
 from firstlight.jobs.snapshot import Snapshot
 from firstlight.jobs.train import last_checkpoint, train
 from firstlight.registry.versions import Registry
@@ -53,7 +53,7 @@ def _prepare(snapshot: Snapshot) -> None:
 def _judge_and_promote(snapshot: Snapshot, model: str, version: str) -> dict[str, Any]:
     verdict = gate(snapshot, model, version)
     if verdict["verdict"] == "pass":
-        promote(snapshot.home, model, version)
+        advance(snapshot.home, verdict)
     return verdict
 
 

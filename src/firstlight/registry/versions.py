@@ -3,6 +3,7 @@
 import json
 import logging
 import subprocess
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version as installed
@@ -14,16 +15,22 @@ import mlflow
 from filelock import FileLock
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from firstlight.errors import InputError
+from firstlight.errors import FirstlightError, InputError
 from firstlight.home import Home
 from firstlight.registry.signature import SIGNATURE, tower_signatures
 
 logging.getLogger("mlflow").setLevel(logging.ERROR)
 
 
+class MissingFiles(FirstlightError):
+    """The registry has the version, but not its files."""
+
+
 class Registry:
     def __init__(self, home: Home) -> None:
+        self._holdout_share = home.settings.gate.holdout_share
         self._instance, self.uri = home.settings.instance, home.tracking_uri
         folder = home.folder("mlflow")
         # Logging and downloading a model go by MLflow's global addresses.
@@ -44,8 +51,14 @@ class Registry:
         self, model: str, folder: Path, params: Mapping[str, Any], metrics: Mapping[str, float], tags: Mapping[str, Any]
     ) -> str:
         """Log a run and its model, and return the new version."""
-        tags = {**tags, "code_version": code_version()}
-        with mlflow.start_run(experiment_id=self._experiment, run_name=model, tags=tags) as run:
+        # A warm start has also learned from whichever users its parent did.
+        inherited = holdout_share(self.get(model, tags["parent"])) if "parent" in tags else 1
+        tags = {**tags, "code_version": code_version(), "holdout_share": str(min(self._holdout_share, inherited))}
+        # MLflow warns of a missing example, from which it would infer the signature that it is given.
+        with (
+            warnings.catch_warnings(action="ignore", category=UserWarning),
+            mlflow.start_run(experiment_id=self._experiment, run_name=model, tags=tags) as run,
+        ):
             mlflow.log_params(dict(params))
             mlflow.log_metrics(dict(metrics))
             logged = mlflow.pyfunc.log_model(
@@ -90,15 +103,39 @@ class Registry:
     def download(self, model: str, version: str) -> Iterator[Path]:
         """A temporary copy of a version's files."""
         with TemporaryDirectory() as folder:
-            root = Path(mlflow.artifacts.download_artifacts(f"models:/{self.name(model)}/{version}", dst_path=folder))
-            yield root / mlflow.models.Model.load(root).flavors["python_function"]["artifacts"]["model"]["path"]
+            try:
+                root = Path(
+                    mlflow.artifacts.download_artifacts(f"models:/{self.name(model)}/{version}", dst_path=folder)
+                )
+                files = mlflow.models.Model.load(root).flavors["python_function"]["artifacts"]["model"]["path"]
+            except (MlflowException, FileNotFoundError, KeyError) as error:
+                # An outage says nothing about the version, so it must not count against it.
+                if isinstance(error, MlflowException) and error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                    raise
+                raise MissingFiles(
+                    f"The registry has no files for {model} version {version}. Train it again."
+                ) from error
+            yield root / files
 
-    def record(self, model: str, version: str, verdict: Mapping[str, Any]) -> None:
-        """Store a verdict on its version. The outcome goes last, so a crash leaves the version unjudged."""
-        if run_id := self.get(model, version).run_id:
-            self.client.log_dict(run_id, dict(verdict), "gate/verdict.json")
+    def record(self, model: str, version: str, verdict: Mapping[str, Any], page: str) -> None:
+        """Store a verdict and its report on a version. A crash leaves the version with no outcome."""
+        found = self.get(model, version)
+        if found.tags.get("verdict") == "pass":
+            self.client.delete_model_version_tag(self.name(model), version, "verdict")
+        if found.run_id:
+            self.client.log_dict(found.run_id, dict(verdict), "gate/verdict.json")
+            self.client.log_text(found.run_id, page, "gate/report.html")
         self.tag(model, version, "gate", json.dumps(verdict))
         self.tag(model, version, "verdict", verdict["verdict"])
+
+    def delete(self, model: str, version: str) -> None:
+        """Remove a version and its files. Its run stays, with its metrics and its verdict."""
+        found = self.get(model, version)
+        self.client.delete_model_version(self.name(model), version)
+        if found.source.startswith("models:/m-"):
+            logged = self.client.get_logged_model(found.source.removeprefix("models:/"))
+            get_artifact_repository(logged.artifact_location).delete_artifacts()
+            self.client.delete_logged_model(logged.model_id)
 
     def tag(self, model: str, version: str, key: str, value: str) -> None:
         self.client.set_model_version_tag(self.name(model), version, key, value)
@@ -108,8 +145,22 @@ class Registry:
         aliases = self.client.get_registered_model(self.name(model)).aliases if found else {}
         return {alias: str(version) for alias, version in aliases.items()}
 
-    def alias(self, model: str, alias: str, version: str) -> None:
-        self.client.set_registered_model_alias(self.name(model), alias, version)
+    def alias(self, model: str, alias: str, version: str | None) -> None:
+        if version:
+            self.client.set_registered_model_alias(self.name(model), alias, version)
+        else:
+            self.client.delete_registered_model_alias(self.name(model), alias)
+
+
+def holdout_share(version: ModelVersion) -> float:
+    """The share of users that a version never learned from. One that does not say has held out nobody."""
+    return float(version.tags.get("holdout_share", 0))
+
+
+def verdict_of(version: ModelVersion) -> dict[str, Any]:
+    """The gate's last verdict on a version, if any."""
+    verdict: dict[str, Any] = json.loads(version.tags.get("gate", "{}"))
+    return verdict
 
 
 def code_version() -> str:

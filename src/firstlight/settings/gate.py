@@ -28,3 +28,21 @@ class GateSettings(Section):
     """An absolute floor on replayed DUIC."""
     min_dwell_s: NonNegativeFloat = 0
     """An absolute floor on estimated dwell for each request."""
+    reference_factor: float = Field(1.5, ge=1)
+    """Against the reference version, each margin is this many times as wide."""
+    slice_factor: float = Field(2.0, ge=1)
+    """Within a slice of users, the margins of dwell and rank are this many times as wide."""
+    min_slice_users: int = Field(100, ge=10)
+    """A slice is checked when it has this many held-out users."""
+    live: bool = False
+    """A daily model that passes goes to a canary, and is promoted only if real DUIC and dwell hold."""
+    canary_share: float = Field(0.25, gt=0, le=0.5)
+    """The share of users and providers in each of a canary's two arms."""
+    canary_days: PositiveInt = 7
+    """A canary is judged after each whole day, and withdrawn if this many leave it undecided."""
+    watch_hours: float = Field(24, ge=0, le=24)
+    """How long after a promotion a clear drop rolls it back. 0 turns the watch off."""
+    watch_drop: float = Field(0.25, gt=0, lt=1)
+    """The fall in the slot's dwell or DUIC that counts as a clear drop."""
+    keep_versions: PositiveInt = 30
+    """The newest versions of each model that pruning keeps, beside any that is in use."""

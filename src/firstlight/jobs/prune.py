@@ -1,0 +1,23 @@
+"""Remove old versions, with their indexes."""
+
+import logging
+
+from firstlight.data.records import Records
+from firstlight.registry.versions import Registry
+from firstlight.runtime import releases
+
+log = logging.getLogger(__name__)
+
+
+def prune(records: Records, registry: Registry, model: str) -> list[str]:
+    """Delete the versions past `gate.keep_versions` that nothing uses. The caller holds the promotion lock."""
+    versions, release = list(registry.versions(model)), releases.champions(records).get(model, {})
+    used = {*registry.aliases(model).values(), *map(release.get, ("version", "previous", "reference"))}
+    # A long run of rejections must not take away the checkpoint that the next warm start needs.
+    used |= {next((str(v.version) for v in versions if v.tags.get("verdict") != "reject" and "cursor" in v.tags), None)}
+    old = [str(version.version) for version in versions[records.home.settings.gate.keep_versions :]]
+    pruned = [version for version in old if version not in used]
+    for version in pruned:
+        registry.delete(model, version)
+        log.debug("Pruned %s version %s", model, version)
+    return pruned
