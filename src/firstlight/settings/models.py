@@ -22,7 +22,7 @@ class ModelSettings(Section):
     """Adagrad's rate for the embedding tables."""
     token_dropout: float = Field(0.1, ge=0, lt=1)
     """The share of an item's tokens hidden in each step."""
-    idf_power: IdfPower = 1
+    idf_power: IdfPower = 1.0
     """A token weighs its inverse document frequency to this power. `auto` lets held-out items choose."""
     initial_norm: PositiveFloat = 0.3
     """The length of a common token's random first vector. Longer ones keep closer to plain matching of tokens."""
