@@ -25,6 +25,7 @@ from pydantic import BaseModel
 NOMINATED, SEARCHED, PRESCORED, GRADUATION = 50, 62, 10, 2_000
 HISTORY = {"items": Array(Int64), "dwell": Array(Float32), "time": Array(Float64), "country": Int64}
 COUNTERS = {"impressions": Int64, "positives": Int64}
+OFFSETS = np.array([[0], [20], [40]], np.int32)
 
 
 def open_store(folder):
@@ -57,7 +58,7 @@ class Attention(tf.keras.layers.Layer):
 
     def call(self, items, dwell, gap, country):
         position = tf.cast(tf.range(tf.size(items))[::-1], tf.float32)
-        buckets = tf.cast(tf.math.log1p(tf.stack([dwell, gap, position])), tf.int32) + [[0], [20], [40]]
+        buckets = tf.cast(tf.math.log1p(tf.stack([dwell, gap, position])), tf.int32) + OFFSETS
         weights = tf.nn.softmax(tf.reduce_sum(self.logits(buckets), axis=0), axis=0)
         summed = tf.matmul(weights, tf.gather(self.vectors, items), transpose_a=True)[0]
         return tf.math.l2_normalize(summed) + self.country(country)
