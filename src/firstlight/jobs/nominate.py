@@ -21,15 +21,19 @@ log = logging.getLogger(__name__)
 def nominate(
     snapshot: Snapshot, name: str, users: list[str], k: int, candidates: list[str] | None, version: str | None
 ) -> pa.Table:
+    return top_k(snapshot, _load(snapshot, name, version), users, k, candidates)
+
+
+def top_k(snapshot: Snapshot, model: Model, users: list[str], k: int, candidates: list[str] | None) -> pa.Table:
     """`user_id`, `item_id`, `rank` and `score`, without what each user has seen."""
-    state, model = snapshot.state, _load(snapshot, name, version)
+    state = snapshot.state
     model.add(state, snapshot.catalogue)
     rows = _eligible(snapshot) if candidates is None else _listed(snapshot, candidates)
     keys, index = state.table["key"][rows], ExactIndex(model.vectors[rows])
 
     def top(user: UserState) -> tuple[Array, Array]:
         history_rows, seen = state.rows(user.history[0]["item"]), np.sort(user.entries["item"])
-        if name == "ranker":
+        if model.towers.kind == "ranker":
             scores = model.score(user, history_rows, snapshot.at, rows, state.table[rows], snapshot.policy.dwell_weight)
             places = (-scores).argsort()
             scores = scores[places]
