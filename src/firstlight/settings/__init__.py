@@ -14,6 +14,7 @@ from firstlight.errors import InputError
 from firstlight.settings.checks import CheckSettings
 from firstlight.settings.gate import GateSettings
 from firstlight.settings.models import RankerSettings, RealtimeSettings, TwoTowerSettings
+from firstlight.settings.platform import PlatformSettings
 from firstlight.settings.slot import EventSettings, FeatureSettings, FunnelSettings, RegistrySettings, ServingSettings
 
 PREFIX = "FIRSTLIGHT_"
@@ -38,6 +39,7 @@ class Settings(BaseSettings):
     gate: GateSettings = GateSettings()
     registry: RegistrySettings = RegistrySettings()
     serving: ServingSettings = ServingSettings()
+    platform: PlatformSettings = PlatformSettings()
 
     @classmethod
     def settings_customise_sources(

@@ -1,0 +1,1 @@
+"""What the DAGs and the pipelines stand on: Airflow says when, Kubeflow Pipelines says where."""
