@@ -3,12 +3,13 @@
 import math
 from typing import Any, Literal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from firstlight.data.records import query
 from firstlight.evaluation.study import Study, Units
-from firstlight.schema import DAY
+from firstlight.schema import DAY, seconds
 
 # Providers up to this quantile of size are small.
 SMALL_PROVIDER_QUANTILE = 0.9
@@ -18,6 +19,15 @@ def daily_impressions(exposures: pa.Table) -> pa.Table:
     """`day`, `item_id` and `impressions`, for each item on each day that it was shown."""
     sql = "SELECT timestamp::DATE AS day, item_id, count(*) AS impressions FROM exposures GROUP BY ALL ORDER BY ALL"
     return query(sql, exposures=exposures.select(["timestamp", "item_id"]))
+
+
+def usual_k(exposures: pa.Table, setting: int | Literal["auto"] = "auto") -> int:
+    """K for DUIC. `auto` is the median of a shown item's daily impressions in the last week, and at least 2."""
+    if setting != "auto":
+        return setting
+    times = seconds(exposures["timestamp"])
+    impressions = daily_impressions(exposures.filter(pa.array(times > times.max(initial=0) - 7 * DAY)))["impressions"]
+    return max(2, round(np.median(impressions))) if len(impressions) else 2
 
 
 def summary(exposures: pa.Table, k: int) -> dict[str, Any]:
@@ -114,7 +124,13 @@ def user_metrics(
     By `corpus`, the same exposures are summed for each provider or item, as a co-diverted `relative_change` needs.
     Sums then carry their exposures as denominators.
     """
-    described = study.query(
+    described = describe(study)
+    return summed(study, described if users is None else described.filter(pc.is_in(described["user_id"], users)), by)
+
+
+def describe(study: Study) -> pa.Table:
+    """The study's exposures, with what the user metrics ask of each."""
+    return study.query(
         """WITH sizes AS (
                SELECT provider, count(*) FILTER (positive AND timestamp < start) AS size
                FROM corpus LEFT JOIN exposures USING (item_id), study WHERE published_at < start GROUP BY provider
@@ -124,16 +140,17 @@ def user_metrics(
            FROM shown LEFT JOIN corpus USING (item_id), study""",
         {"quantile": SMALL_PROVIDER_QUANTILE},
     )
-    if users is not None:
-        described = described.filter(pc.is_in(described["user_id"], users))
+
+
+def summed(study: Study, described: pa.Table, by: Literal["user", "corpus"]) -> dict[str, Units]:
+    """`user_metrics`, for some of the exposures that `describe` gave."""
     definitions = _USER_METRICS
     if by == "user":
         described = described.append_column("id", described["user_id"])
     else:
         described = study.query("FROM corpus LEFT JOIN described USING (item_id)", described=described)
         definitions = {name: [*aggregates, "count(user_id)"][:2] for name, aggregates in definitions.items()}
-    sql = "SELECT id, {} FROM described GROUP BY id ORDER BY id"
-    return {
-        name: Units.of(query(sql.format(", ".join(aggregates)), described=described))
-        for name, aggregates in definitions.items()
-    }
+    distinct = dict.fromkeys(sql for aggregates in definitions.values() for sql in aggregates)
+    sums = ", ".join(f'{sql} AS "{sql}"' for sql in distinct)
+    table = query(f"SELECT id, {sums} FROM described GROUP BY id ORDER BY id", described=described)
+    return {name: Units.of(table.select(["id", *aggregates])) for name, aggregates in definitions.items()}

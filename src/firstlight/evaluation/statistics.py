@@ -54,6 +54,18 @@ def relative_change(control: Units, treatment: Units, corpus: tuple[Units, Units
     return Change(before, after, ratio - 1, interval)
 
 
+def paired_change(control: Sequence[float], treatment: Sequence[float]) -> Change:
+    """For figures from branches of the same worlds, one pair for each world: a t interval, by the delta method."""
+    before, after = float(np.mean(control)), float(np.mean(treatment))
+    if not before:
+        return Change(before, after, None, None)
+    relative, residuals = after / before - 1, np.subtract(treatment, np.multiply(control, after / before)) / before
+    if len(residuals) < 2:
+        return Change(before, after, relative, None)
+    margin = float(stats.t.ppf((1 + CONFIDENCE) / 2, len(residuals) - 1) * stats.sem(residuals))
+    return Change(before, after, relative, (relative - margin, relative + margin))
+
+
 def sample_ratio(counts: Sequence[int], shares: Sequence[float]) -> SampleRatio:
     """Whether the arms' counts of randomised units fit their planned shares. Count providers, not their items."""
     total = sum(counts)
@@ -61,17 +73,18 @@ def sample_ratio(counts: Sequence[int], shares: Sequence[float]) -> SampleRatio:
     return SampleRatio(p_value, p_value < MISMATCH_P)
 
 
-def detectable_effect(history: Units, control_share: float, treatment_share: float) -> float | None:
+def detectable_effect(
+    history: Units, control_share: float, treatment_share: float, corpus: Units | None = None
+) -> float | None:
     """The relative change found with 80% power by arms with these shares of the units, over as long as `history`.
 
-    None where the smaller arm would be too small for an interval.
+    `corpus` is as for `relative_change`. None where the smaller arm would be too small for an interval.
     """
-    aggregates = _aggregates(history) if _suffices(history, min(control_share, treatment_share)) else None
-    if aggregates is None or aggregates.ratio_var("value", "denominator") <= 0:
-        return None
-    size = round(len(history) * (control_share + treatment_share))
-    test = _test(ratio=treatment_share / control_share, n_obs=size)
-    return float(test.solve_power_from_aggregates(aggregates, "rel_effect_size")[0].rel_effect_size)
+    shares = control_share, treatment_share
+    forms = [] if corpus is None else _forms(corpus, is_rate=history.denominators is not None)
+    drawn = np.max([_detectable(form, *shares) for form in forms], initial=0)
+    effect = float(np.hypot(_detectable(history, *shares), drawn))
+    return effect if effect > 0 else None
 
 
 def days_needed(detectable: Mapping[float, float], effect: float) -> int | None:
@@ -97,12 +110,23 @@ def _log_margin(control: Units, treatment: Units) -> float:
 
 
 def _corpus_margin(control: Units, treatment: Units, is_rate: bool) -> float:
-    """Providers may add to their arm's attention, as in a sum, or compete for it, as in a rate. The wider counts."""
-    competing = _log_margin(control, treatment)
-    if is_rate:
-        return competing
-    adding = _log_margin(replace(control, denominators=None), replace(treatment, denominators=None))
-    return float(np.maximum(competing, adding))
+    return float(np.max(list(map(_log_margin, _forms(control, is_rate), _forms(treatment, is_rate)))))
+
+
+def _forms(corpus: Units, is_rate: bool) -> list[Units]:
+    """Providers may compete for their arm's attention, as in a rate, or add to it, as in a sum. The wider counts."""
+    return [corpus] if is_rate else [corpus, replace(corpus, denominators=None)]
+
+
+def _detectable(history: Units, control_share: float, treatment_share: float) -> float:
+    if not _suffices(history, min(control_share, treatment_share)):
+        return math.nan
+    aggregates = _aggregates(history)
+    if aggregates.ratio_var("value", "denominator") <= 0:
+        return 0
+    size = round(len(history) * (control_share + treatment_share))
+    test = _test(ratio=treatment_share / control_share, n_obs=size)
+    return float(test.solve_power_from_aggregates(aggregates, "rel_effect_size")[0].rel_effect_size)
 
 
 def _suffices(units: Units, share: float = 1) -> bool:

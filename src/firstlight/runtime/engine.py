@@ -35,21 +35,26 @@ class Engine:
         corpus: Callable[[Array], Array] | None = None,
     ) -> None:
         """`corpus` masks the rows that this engine may serve, for an arm of a co-diverted experiment."""
-        self.state, self.models, self.policy, self._corpus = state, dict(models), policy, corpus
+        self.state, self.models, self.policy, self.corpus = state, dict(models), policy, corpus
         self.pools: dict[str, Pool] = {}
         self.funnel = Funnel(state.table, np.empty(0, np.int64), policy, Prior(1, 1))
-        self._fitted_at = -np.inf
+        self._fitted_at, self._fitted_on = -np.inf, 0
         self._recent: deque[int] = deque()
         self._recent_counts: Counter[int] = Counter()
 
     def refresh(self, now: float, until: float = np.inf) -> None:
         """Work out what each nominator may serve from `now` on, among the items published by `until`."""
         table, prior = self.state.table, self.funnel.prior
-        if abs(now - self._fitted_at) >= PRIOR_REFIT_S or not len(self.funnel.servable):
-            prior, self._fitted_at = fresh_prior(table, self.policy.max_age_days, now), now
+        impressions = int(table["impressions"].sum())
+        # A server that is starting reads the items before their counts, and must not keep that first fit.
+        stale = abs(now - self._fitted_at) >= PRIOR_REFIT_S or impressions > 2 * self._fitted_on
+        if stale or not len(self.funnel.servable):
+            # An arm's prior comes from its own items, or the other arms' feedback would reach it.
+            own = table[self.corpus(np.arange(len(table)))] if self.corpus else table
+            prior, self._fitted_at, self._fitted_on = fresh_prior(own, self.policy.max_age_days, now), now, impressions
         servable = (passing(retirements(table, self.policy, now)) & (table["published"] < until)).nonzero()[0]
-        if self._corpus:
-            servable = servable[self._corpus(servable)]
+        if self.corpus:
+            servable = servable[self.corpus(servable)]
         for model in self.models.values():
             model.reserve(self.state)
         self.funnel = Funnel(table, servable, self.policy, prior)

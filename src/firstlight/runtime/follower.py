@@ -1,19 +1,23 @@
-"""One process's view of the log: item state, the champions and the switch, kept current while requests run."""
+"""One process's view of the log: item state, the champions, experiments and the switch, kept current."""
 
 import logging
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 from firstlight.data.log import BATCH_ROWS
 from firstlight.data.records import Records
-from firstlight.runtime import releases, switch, thresholds
+from firstlight.runtime import experiments, releases, switch, thresholds
+from firstlight.runtime.arms import Arms, Pin
 from firstlight.runtime.engine import Engine
 from firstlight.runtime.items import ItemState
+from firstlight.runtime.model import Model
 
 log = logging.getLogger(__name__)
+Key = TypeVar("Key")
 
 # Requests check every rule themselves, so after new counts the pools can wait a little, and longer after none.
 _REFRESH_AFTER_COUNTS_S = 0.4
@@ -29,14 +33,16 @@ class Follower:
         self.lock = threading.Lock()
         self.state = ItemState(records.home.settings.events.feedback_delay_s)
         self.engine = Engine(self.state, {}, thresholds.enforce(records))
+        self.arms = Arms(self.engine)
         self.switch = switch.Switch()
         self.arrival = 0
         self._following = threading.Lock()
         self._control_id = 0
         self._refreshed, self._counted = float("-inf"), False
         self._releases: dict[str, dict[str, Any]] = {}
-        self._loaded: dict[str, str] = {}
-        self._failed: dict[str, float] = {}
+        self._loaded: dict[str, Path] = {}
+        self._pinned: dict[Pin, Model] = {}
+        self._failed: dict[Path, float] = {}
 
     def catch_up(self) -> None:
         """Apply everything that the log held when this was called."""
@@ -51,19 +57,33 @@ class Follower:
                     self._refresh()
 
     def load_champions(self) -> None:
-        """Swap in any new release, whole. One that fails to load leaves the last good model serving."""
-        for name, release in self._releases.items():
-            folder = release["folder"]
-            if self._loaded.get(name) == folder or time.monotonic() < self._failed.get(folder, 0):
-                continue
-            try:
-                self._swap(name, release)
-            except Exception:
-                log.exception("Could not load %s version %s.", name, release["version"])
-                self._failed[folder] = time.monotonic() + _RETRY_LOAD_S
+        """Swap in any new release, and any version that an arm names.
 
-    def _swap(self, name: str, release: dict[str, Any]) -> None:
-        model, embedded_until = releases.load(self.records, release), self.arrival
+        Each goes in whole. A release that fails to load leaves the last good model serving.
+        """
+        for name, release in self._releases.items():
+            folder = releases.folder_of(self.records, release)
+            if self._loaded.get(name) != folder and self._load(folder, release["version"], self.engine.models, name):
+                self._loaded[name] = folder
+        for (name, version), experiment in self.arms.pins().items():
+            if (name, version) not in self._pinned:
+                folder = experiments.files_of(self.records.home, experiment) / name / version
+                self._load(folder, version, self._pinned, (name, version))
+
+    def _load(self, folder: Path, version: str, models: dict[Key, Model], key: Key) -> bool:
+        if time.monotonic() < self._failed.get(folder, 0):
+            return False
+        try:
+            self._swap(Model.load(folder, version), models, key)
+        except Exception:
+            log.exception("Could not load %s version %s.", folder.parent.name, version)
+            self._failed[folder] = time.monotonic() + _RETRY_LOAD_S
+            return False
+        log.info("Serving %s version %s.", folder.parent.name, version)
+        return True
+
+    def _swap(self, model: Model, models: dict[Key, Model], key: Key) -> None:
+        embedded_until = self.arrival
         catalogue = self.records.current("items", until=embedded_until)
         vectors = model.towers.embed_items(catalogue)
         with self._following:
@@ -71,10 +91,8 @@ class Follower:
             model.place(self.state, catalogue, vectors)
             model.add(self.state, self.records.current("items", embedded_until, self.arrival))
             with self.lock:
-                self.engine.models[name] = model
+                models[key] = model
                 self._refresh()
-        self._loaded[name] = release["folder"]
-        log.info("Serving %s version %s.", name, release["version"])
 
     def _apply_controls(self) -> None:
         controls = self.records.log.trail(after=self._control_id)
@@ -85,7 +103,11 @@ class Follower:
             changes[control.topic][control.key] = control.value
         policy = thresholds.current_policy(self.records)
         self._releases = self._releases | changes[releases.TOPIC]
+        arms = Arms(self.engine, experiments.running(self.records.log)) if changes[experiments.TOPIC] else self.arms
         with self.lock:
+            self.arms = arms
+            for pin in self._pinned.keys() - arms.pins().keys():
+                del self._pinned[pin]
             self.switch = self.switch._replace(**changes[switch.TOPIC])
             self.engine.policy = policy
             for field in ("hidden", "graduated"):
@@ -97,7 +119,8 @@ class Follower:
         streams = self.records.log.streams(self.arrival, until)
         if "items" in streams:
             items = self.records.current("items", self.arrival, until)
-            vectors = [(model, model.towers.embed_items(items)) for model in self.engine.models.values()]
+            models = (*self.engine.models.values(), *self._pinned.values())
+            vectors = [(model, model.towers.embed_items(items)) for model in models]
             with self.lock:
                 self.state.update(items)
                 for model, embedded in vectors:
@@ -114,5 +137,5 @@ class Follower:
         self.arrival = until
 
     def _refresh(self) -> None:
-        self.engine.refresh(self.clock())
+        self.arms.refresh(self.clock(), self._pinned)
         self._refreshed, self._counted = time.monotonic(), False

@@ -18,6 +18,7 @@ from starlette.exceptions import HTTPException
 from firstlight.home import Home
 from firstlight.schema import MAX_ID_LENGTH
 from firstlight.serving import bodies, items, telemetry, writes
+from firstlight.serving.experiments import add_experiments
 from firstlight.serving.openapi import add_docs, takes
 from firstlight.serving.problems import on_error, parse, read_body
 from firstlight.serving.recommend import Recommender
@@ -46,6 +47,7 @@ def create_app(worker: Worker) -> FastAPI:
     _add_write(app, worker, "items", bodies.Item, writes.store_items)
     _add_write(app, worker, "users", bodies.User, writes.store_users)
     _add_items(app, worker)
+    add_experiments(app, worker)
     _add_operations(app, worker)
     add_docs(app, worker.keys)
     return app

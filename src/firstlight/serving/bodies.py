@@ -121,6 +121,8 @@ class Recommendation(BaseModel):
     versions: dict[str, str]
     fallbacks: list[str]
     """What was missing, failed or had nothing left; or why the slot was withheld."""
+    arm: str | None = None
+    """`EXPERIMENT/ARM`, for a user who is in one."""
     explain: dict[str, object] | None = None
 
 

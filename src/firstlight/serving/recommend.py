@@ -12,6 +12,7 @@ import numpy as np
 from firstlight.features.user_state import UserState
 from firstlight.funnel.inputs import Request
 from firstlight.funnel.slot import Fill, Funnel
+from firstlight.runtime.arms import Place
 from firstlight.runtime.engine import Engine
 from firstlight.runtime.explain import explain
 from firstlight.serving import telemetry
@@ -32,6 +33,7 @@ class _Call:
 
     id: str
     body: Recommend
+    place: Place
     engine: Engine
     funnel: Funnel
     versions: dict[str, str]
@@ -61,7 +63,10 @@ class Recommender:
             return _withheld(request_id, "features_unavailable")
 
         with worker.follower.lock:
-            call = self._begin(request_id, body, user, just_seen)
+            place = worker.follower.arms.of(body.user_id)
+            if not place.slot:
+                return _withheld(request_id, "off_in_arm") | {"arm": place.label}
+            call = self._begin(request_id, body, place, user, just_seen)
             if self._own_ranker is None:
                 return self._finish(call, call.engine.fill(user, call.request, self._rng))
             fill = call.engine.shortlist(user, call.request, self._rng)
@@ -70,8 +75,8 @@ class Recommender:
             self._recheck(call, user, fill)
             return self._finish(call, call.funnel.choose(fill, call.request, self._rng))
 
-    def _begin(self, request_id: str, body: Recommend, user: UserState, just_seen: list[int]) -> _Call:
-        engine, context = self._worker.follower.engine, body.context or _ANYWHERE
+    def _begin(self, request_id: str, body: Recommend, place: Place, user: UserState, just_seen: list[int]) -> _Call:
+        engine, context = place.engine, body.context or _ANYWHERE
         request = engine.request(
             user,
             self._worker.clock(),
@@ -82,7 +87,7 @@ class Recommender:
             languages=context.languages or (),
             categories=context.categories or (),
         )
-        return _Call(request_id, body, engine, engine.funnel, engine.versions(), request)
+        return _Call(request_id, body, place, engine, engine.funnel, engine.versions(), request)
 
     async def _rank_remotely(self, ranker: OwnRanker, call: _Call, fill: Fill) -> None:
         call.versions["ranker"] = "own"
@@ -96,7 +101,7 @@ class Recommender:
 
     def _recheck(self, call: _Call, user: UserState, fill: Fill) -> None:
         """Other requests ran while the ranker was away, and may have shown these items or filled a provider's cap."""
-        now = self._begin(call.id, call.body, user, self._worker.just_seen.of(call.body.user_id))
+        now = self._begin(call.id, call.body, call.place, user, self._worker.just_seen.of(call.body.user_id))
         now.request.seen = np.union1d(now.request.seen, call.request.seen)
         call.funnel, call.request = now.funnel, now.request
         kept = np.isin(fill.prescored, call.funnel.eligible(fill.prescored, call.request))
@@ -114,17 +119,20 @@ class Recommender:
             {"item_id": ids[pick.row], "source": "fresh", "nominator": pick.nominator, "score": pick.score}
             for pick in fill.picks
         ]
-        answer = {"request_id": call.id, "items": items, "versions": call.versions, "fallbacks": fill.fallbacks}
+        answer: dict[str, Any] = {"request_id": call.id, "items": items}
+        answer |= {"versions": call.versions, "fallbacks": fill.fallbacks}
+        if call.place.arm:
+            answer["arm"] = call.place.label
         return answer | {"explain": explain(fill, call.funnel, call.request, ids)} if call.body.explain else answer
 
     def _record(self, call: _Call, fill: Fill) -> None:
-        worker, body, versions = self._worker, call.body, json.dumps(call.versions)
+        worker, body, arm, versions = self._worker, call.body, call.place.label, json.dumps(call.versions)
         impression = not body.shadow and not worker.settings.events.client_impressions
         for slot, pick in enumerate(fill.picks):
             item = call.funnel.items[pick.row]
             funnel = "low" if item["positives"] < call.funnel.policy.low_cap else "middle"
             shown = (round(call.request.now * 1e6), body.user_id, call.engine.state.ids[pick.row], call.id, slot)
-            how = (pick.nominator, funnel, versions, None, pick.score, pick.probability, body.shadow, impression)
+            how = (pick.nominator, funnel, versions, arm, pick.score, pick.probability, body.shadow, impression)
             worker.decisions.add(shown + how)
             if impression:
                 worker.just_seen.add(body.user_id, int(item["key"]))

@@ -1,8 +1,9 @@
 """The size and clock of a simulated world, and its random streams."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from enum import IntEnum, auto
+from typing import Self
 
 import numpy as np
 
@@ -45,6 +46,19 @@ class WorldConfig:
                 raise InputError(f"A world's {name} must be above 0, and is {getattr(self, name)}.")
         if not 0 <= self.slot_position < self.page_size:
             raise InputError(f"slot_position must be from 0 to {self.page_size - 1}, and is {self.slot_position}.")
+
+    def scaled(self, pages_per_day: float | None = None, uploads_per_day: float | None = None) -> Self:
+        """A world with this traffic and supply, and with its users, providers and catalogue in proportion."""
+        pages, uploads = pages_per_day or self.pages_per_day, uploads_per_day or self.uploads_per_day
+        demand, supply = pages / self.pages_per_day, uploads / self.uploads_per_day
+        return replace(
+            self,
+            pages_per_day=pages,
+            users=round(self.users * demand),
+            uploads_per_day=uploads,
+            providers=round(self.providers * supply),
+            back_catalogue=round(self.back_catalogue * supply),
+        )
 
     @property
     def step_s(self) -> float:

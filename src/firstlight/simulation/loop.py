@@ -22,13 +22,14 @@ from firstlight.features.encoder import Encoder
 from firstlight.features.history import is_positive
 from firstlight.funnel.inputs import Policy
 from firstlight.funnel.rules import passing, retirements
+from firstlight.runtime.experiments import Experiment
 from firstlight.runtime.items import ItemState
 from firstlight.runtime.thresholds import policy_of, suggested_graduation
 from firstlight.schema import conform
 from firstlight.settings import Settings
 from firstlight.settings.slot import FunnelSettings
-from firstlight.simulation.server import Server, Slot, exposures_of, keyed
-from firstlight.simulation.world import World, WorldConfig
+from firstlight.simulation.server import Logged, Server, Slot, exposures_of, keyed
+from firstlight.simulation.world import World, WorldConfig, one_arm
 
 __all__ = ["Loop", "Slot"]
 
@@ -97,32 +98,35 @@ class Loop:
 
         `retrain` gives the days between a model's trainings. The real-time model starts warm, the others from scratch.
         """
-        per_day, world = self.world.config.steps_per_day, self.world.copy()
-        if round(days * per_day) < 1:
+        per_day = self.world.config.steps_per_day
+        if (steps := round(days * per_day)) < 1:
             raise InputError(f"A run needs at least one step, of 1/{per_day} days, and {days:g} days is less.")
-        every = {kind: max(1, round(between * per_day)) for kind, between in (retrain or {}).items()}
-        settings = slot.settings if slot and slot.settings else self.settings
-        server = Server(slot, self.policy(settings.funnel), self.settings, world, self.exposures) if slot else None
-        events, decisions, folders = [self.events], [self.decisions], dict(slot.models if slot else {})
-
-        def so_far() -> "Loop":
-            log = pa.concat_tables(events).combine_chunks(), pa.concat_tables(decisions).combine_chunks()
-            return dataclasses.replace(self, world=world, events=log[0], decisions=log[1], start=self.world.now)
-
+        world = self.world.copy()
+        if slot is None:
+            events, decisions = world.warm_up(days)[2], self.decisions.slice(0, 0)
+            return self._extended(world, [(events, decisions, exposures_of(events, decisions, self.settings))])
+        settings, folders, logged = slot.settings or self.settings, dict(slot.models), list[Logged]()
+        every = {kind: max(1, round(between * per_day)) for kind, between in (retrain or {}).items() if kind in folders}
+        server = Server(slot, self.policy(settings.funnel), self.settings, world, self.exposures)
+        _divert(world, slot.experiment)
         with TemporaryDirectory() as scratch:
-            for step in range(round(days * per_day)):
-                if server is None:
-                    events.append(world.step().events)
-                    continue
-                due = [kind for kind in folders if step and kind in every and step % every[kind] == 0]
-                now = so_far() if due else self
-                for kind in due:
+            for step in range(steps):
+                for kind in (kind for kind in every if step and step % every[kind] == 0):
                     warm = folders[kind] if kind == "realtime" else None
-                    folders[kind] = now.train(kind, Path(mkdtemp(dir=scratch)), warm, settings)
+                    folders[kind] = self._extended(world, logged).train(
+                        kind, Path(mkdtemp(dir=scratch)), warm, settings
+                    )
                     server.load(kind, folders[kind], f"step-{step}")
-                for table, rows in zip((events, decisions), server.step(), strict=True):
-                    table.append(rows)
-        return so_far()
+                logged.append(server.step())
+        _divert(world, None)
+        return self._extended(world, logged)
+
+    def _extended(self, world: World, logged: list[Logged]) -> "Loop":
+        parts = zip((self.events, self.decisions, self.exposures), *logged, strict=True)
+        events, decisions, exposures = (pa.concat_tables(tables).combine_chunks() for tables in parts)
+        loop = dataclasses.replace(self, world=world, events=events, decisions=decisions, start=self.world.now)
+        vars(loop)["exposures"] = exposures  # spares merging the whole log again
+        return loop
 
     def truth(self) -> pa.Table:
         """The last run's decisions, each with its true chance of a `good_click` and its true mean `dwell_s`."""
@@ -136,3 +140,11 @@ class Loop:
         return Study(
             self.exposures, self.world.items, self.start, self.world.now, policy.max_age_days, policy.graduation
         )
+
+
+def _divert(world: World, experiment: Experiment | None) -> None:
+    if experiment and experiment.co_diverted and experiment.scope == "page":
+        arms_of, unit = experiment.arms_of, f"{experiment.split}_id"
+        world.divert(lambda users: arms_of(users["user_id"]), lambda items: arms_of(items[unit]))
+    else:
+        world.divert(one_arm, one_arm)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,12 +13,17 @@ from firstlight.data.records import ID, Entity, merge_exposures
 from firstlight.features.history import by_user
 from firstlight.features.user_state import UserState, fold
 from firstlight.funnel.inputs import Policy
+from firstlight.runtime.arms import Arms, Pin
 from firstlight.runtime.engine import Engine
+from firstlight.runtime.experiments import Experiment
 from firstlight.runtime.items import ItemState
 from firstlight.runtime.model import Model
 from firstlight.schema import DECISIONS, TIME, key_of, seconds
 from firstlight.settings import Settings
 from firstlight.simulation.world import World
+
+# A period's events, the slot's decisions, and the two merged into exposures.
+Logged = tuple[pa.Table, pa.Table, pa.Table]
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,10 @@ class Slot:
     settings: Settings | None = None
     """For the funnel and for retraining. By default, the loop's."""
     engine: Callable[[ItemState, Mapping[str, Model], Policy], Engine] = Engine
+    experiment: Experiment | None = None
+    """Its arms depart from the above. With the scope `page`, the main feed keeps to them too."""
+    versions: Mapping[Pin, Path] = field(default_factory=dict)
+    """The folder of each model and version that an arm names."""
 
 
 class Server:
@@ -36,48 +46,65 @@ class Server:
         self._settings, self._world = settings, world
         self._state = ItemState(settings.events.feedback_delay_s)
         self._engine = slot.engine(self._state, {}, policy)
+        self._arms = Arms(self._engine, [slot.experiment] if slot.experiment else [])
         self._users = {user["user_id"]: UserState(user) for user in world.users.to_pylist()}
+        self._pinned: dict[Pin, Model] = {}
         self._take_in(world.items, exposures)
+        self._pinned = {pin: self._loaded(slot.versions[pin], pin[1]) for pin in self._arms.pins()}
         for kind, folder in slot.models.items():
             self.load(kind, folder, folder.name)
 
     def load(self, kind: str, folder: Path, version: str) -> None:
-        self._engine.models[kind] = model = Model.load(folder, version)
-        model.add(self._state, keyed(self._world.items, "items"))
+        self._engine.models[kind] = self._loaded(folder, version)
 
-    def step(self) -> tuple[pa.Table, pa.Table]:
-        """Move the world on by one step. Returns its events and the slot's decisions."""
-        engine, requests, versions = self._engine, self._world.requests(), json.dumps(self._engine.versions())
-        engine.refresh(self._world.now)
-        slot, rows = [], []
-        for now, user_id, request_id in zip(
-            seconds(requests["timestamp"]),
-            requests["user_id"].to_pylist(),
-            requests["request_id"].to_pylist(),
-            strict=True,
-        ):
-            user = self._users[user_id]
-            request = engine.request(user, now)
-            # A stream for each request, so that it has the same luck under every policy.
-            fill = engine.fill(user, request, np.random.default_rng([self._settings.seed, key_of(request_id)]))
-            if fill.errors:
-                raise fill.errors[0]
-            engine.served(fill, request)
-            slot.append(self._state.ids[fill.picks[0].row] if fill.picks else None)
-            for pick in fill.picks:
-                funnel = "low" if self._state.table["positives"][pick.row] < engine.policy.low_cap else "middle"
-                shown = (round(now * 1e6), user_id, slot[-1], request_id, 0)
-                rows.append((*shown, pick.nominator, funnel, versions, None, pick.score, pick.probability, False, True))
-        decisions = pa.Table.from_pylist([dict(zip(DECISIONS.names, row, strict=True)) for row in rows], DECISIONS)
-        uploads, events = self._world.step(slot)
-        self._take_in(uploads, exposures_of(events, decisions, self._settings))
-        return events, decisions
+    def step(self) -> Logged:
+        """Move the world on by one step."""
+        self._arms.refresh(self._world.now, self._pinned)
+        requests = self._world.requests()
+        ids = (requests[name].to_pylist() for name in ("user_id", "request_id"))
+        made = list(map(self._decide, seconds(requests["timestamp"]), *ids))
+        uploads, events = self._world.step([decision and decision["item_id"] for decision in made])
+        decisions = pa.Table.from_pylist(list(filter(None, made)), DECISIONS)
+        exposures = exposures_of(events, decisions, self._settings)
+        self._take_in(uploads, exposures)
+        return events, decisions, exposures
+
+    def _decide(self, now: float, user_id: str, request_id: str) -> dict[str, Any] | None:
+        place, user = self._arms.of(user_id), self._users[user_id]
+        if not place.slot:
+            return None
+        engine, request = place.engine, place.engine.request(user, now)
+        # A stream for each request, so that it has the same luck under every policy.
+        fill = engine.fill(user, request, np.random.default_rng([self._settings.seed, key_of(request_id)]))
+        if fill.errors:
+            raise fill.errors[0]
+        engine.served(fill, request)
+        if not fill.picks:
+            return None
+        (pick,) = fill.picks
+        return pick._asdict() | {
+            "timestamp": round(now * 1e6),
+            "user_id": user_id,
+            "item_id": self._state.ids[pick.row],
+            "request_id": request_id,
+            "slot": 0,
+            "funnel": "low" if self._state.table["positives"][pick.row] < engine.policy.low_cap else "middle",
+            "versions": json.dumps(engine.versions()),
+            "arm": place.label,
+            "shadow": False,
+            "impression": True,
+        }
+
+    def _loaded(self, folder: Path, version: str) -> Model:
+        model = Model.load(folder, version)
+        model.add(self._state, keyed(self._world.items, "items"))
+        return model
 
     def _take_in(self, uploads: pa.Table, exposures: pa.Table) -> None:
         if len(uploads):
             items = keyed(uploads, "items")
             self._state.update(items)
-            for model in self._engine.models.values():
+            for model in (*self._engine.models.values(), *self._pinned.values()):
                 model.add(self._state, items)
         if len(exposures):
             self._state.count(exposures)

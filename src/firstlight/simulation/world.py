@@ -41,7 +41,7 @@ class World:
         self._published = np.ones(len(self._drafts), bool)
         self._main = MainFeed.established(config, self._users, self._providers, self._drafts)
         self._seen = np.array([np.iinfo(np.int64).max])  # sorted pairs; the sentinel keeps every search in range
-        self.divert(_one_arm, _one_arm)
+        self.divert(one_arm, one_arm)
 
     @property
     def now(self) -> float:
@@ -168,7 +168,7 @@ class World:
         return self._records.take(rows)
 
 
-def _one_arm(table: pa.Table) -> Array:
+def one_arm(table: pa.Table) -> Array:
     return np.zeros(len(table), int)
 
 
