@@ -1,4 +1,4 @@
-"""The hourly loop on Feast's default stores and TFRS. It has no data check, registry or gate, which is in its favour."""
+"""The hourly loop on Feast's default stores and TFRS. It has no data check, registry or gate, in its favour."""
 
 import json
 import sys
