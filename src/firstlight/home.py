@@ -10,7 +10,7 @@ from firstlight.errors import InputError
 from firstlight.settings import Settings, load_settings
 
 FORMAT = 1
-DEPLOYMENT_FOLDERS = ("feature_repo",)
+DEPLOYMENT_FOLDERS = ("components", "dags", "feature_repo", "kubernetes", "mlflow")
 
 _STARTER = """\
 # Firstlight's settings. `firstlight settings` lists every key, with its value and meaning.

@@ -3,25 +3,27 @@
 import dataclasses
 import json
 import logging
-from contextlib import ExitStack
+from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 from mlflow.entities.model_registry import ModelVersion
 
-from firstlight.errors import InputError
+from firstlight.data.records import Records
+from firstlight.errors import FirstlightError, InputError
 from firstlight.evaluation.holdout import held_out
 from firstlight.features.dataset import Dataset
 from firstlight.features.history import is_positive
 from firstlight.funnel.rules import passing, retirements
-from firstlight.jobs.index import write_index
+from firstlight.home import Home
+from firstlight.jobs.candidate import FILES, Candidate, add_index, save
 from firstlight.jobs.snapshot import Snapshot
 from firstlight.registry.versions import Registry
-from firstlight.runtime.engine import NOMINATORS
+from firstlight.runtime import releases
 from firstlight.schema import Array, moment
 
 log = logging.getLogger(__name__)
@@ -29,35 +31,61 @@ log = logging.getLogger(__name__)
 
 def train(snapshot: Snapshot, model: str, from_scratch: bool = False) -> dict[str, Any] | None:
     """Train and register a version. None means that a warm start had no new positives to learn from."""
+    with _lock(snapshot.home, model), TemporaryDirectory() as scratch:
+        fit(snapshot, model, Path(scratch), from_scratch)
+        metrics = add_index(snapshot, Path(scratch))
+        version = register(snapshot.home, Path(scratch))
+    return {"model": model, "version": version, "metrics": metrics} if version else None
+
+
+def fit(snapshot: Snapshot, model: str, folder: Path, from_scratch: bool = False) -> dict[str, float]:
+    """Train a candidate into `folder`, and return its metrics."""
     registry = Registry(snapshot.home)
-    # Two trainings from one checkpoint would fork its line, and each would see the same events.
-    with FileLock(snapshot.home.folder("locks") / f"train-{model}.lock"), ExitStack() as stack:
-        parent = None if from_scratch or model != "realtime" else last_checkpoint(registry)
-        dataset = _labelled(snapshot, model, parent)
-        positives = int((dataset.labelled & is_positive(dataset.timelines.entries["flags"])).sum())
-        if not positives and parent:
-            return None
-        if not positives:
-            raise InputError(_why_no_positives(snapshot, snapshot.dataset(model)))
-        snapshot.resolve_thresholds()
+    parent = None if from_scratch or model != "realtime" else last_checkpoint(registry)
+    dataset = _labelled(snapshot, model, parent)
+    positives = int((dataset.labelled & is_positive(dataset.timelines.entries["flags"])).sum())
+    if not positives and parent:
+        return save(None, folder)
+    if not positives:
+        raise InputError(_why_no_positives(snapshot, snapshot.dataset(model)))
+    snapshot.resolve_thresholds()
 
-        log.info("Training %s on %s positives.", model, f"{positives:,}")
-        from firstlight.models.training import train as fit
+    log.info("Training %s on %s positives.", model, f"{positives:,}")
+    from firstlight.models import training
 
-        folder = Path(stack.enter_context(TemporaryDirectory())) / "model"
-        folder.mkdir()
-        warm = stack.enter_context(registry.download(model, str(parent.version))) if parent else None
-        metrics = {"positives": positives, **fit(model, dataset, snapshot.settings, folder, warm)}
-        if model in NOMINATORS:
-            index = write_index(snapshot, model, folder)
-            metrics |= {"index_items": len(index), "index_recall": index.recall}
+    with registry.download(model, str(parent.version)) if parent else nullcontext() as warm:
+        metrics = {"positives": positives, **training.train(model, dataset, snapshot.settings, folder / FILES, warm)}
+    return save(Candidate(model, _params(snapshot, model), metrics, _lineage(snapshot, dataset, parent)), folder)
 
-        log.debug("Registering %s", model)
-        version = registry.register(
-            model, folder, _params(snapshot, model), metrics, _lineage(snapshot, dataset, parent)
-        )
+
+def register(home: Home, folder: Path) -> str | None:
+    """Register the candidate in `folder`, if there is one, and return its version."""
+    if not (candidate := Candidate.load(folder)):
+        return None
+    registry, model, parent = Registry(home), candidate.model, candidate.tags.get("parent")
+    log.debug("Registering %s", model)
+    with _lock(home, model):
+        # A pipeline's steps cannot hold the lock between them, so a rollback or another run may have come since.
+        if parent and parent != str(getattr(last_checkpoint(registry), "version", None)):
+            raise FirstlightError(f"{model} started from version {parent}, which is no longer the last checkpoint.")
+        version = registry.register(model, folder / FILES, candidate.params, candidate.metrics, candidate.tags)
     log.info("Registered %s version %s.", registry.name(model), version)
-    return {"model": model, "version": version, "metrics": metrics}
+    return version
+
+
+def unjudged_checkpoint(home: Home) -> str | None:
+    """The last checkpoint, if an earlier run stopped between its training and its promotion."""
+    log.info("No positives have arrived since the last checkpoint.")
+    checkpoint = last_checkpoint(Registry(home))
+    champion = releases.champions(Records(home)).get("realtime", {}).get("version")
+    if checkpoint and str(checkpoint.version) != champion and checkpoint.tags.get("verdict") != "inconclusive":
+        return str(checkpoint.version)
+    return None
+
+
+def _lock(home: Home, model: str) -> BaseFileLock:
+    """Two trainings from one checkpoint would fork its line, and each would see the same events."""
+    return FileLock(home.folder("locks") / f"train-{model}.lock", is_singleton=True)
 
 
 def last_checkpoint(registry: Registry) -> ModelVersion | None:
