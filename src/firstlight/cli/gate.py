@@ -92,7 +92,7 @@ def watch(at: AtOption = None, home: HomeOption = None, as_json: JsonOption = Fa
 def audit(home: HomeOption = None, as_json: JsonOption = False) -> None:
     """Who promoted, rolled back or released what, when and why."""
     from firstlight.home import Home
-    from firstlight.jobs.rollback import audit as audit_job
+    from firstlight.jobs.audit import audit as audit_job
 
     headings = ("When", "Model", "Action", "Version", "By", "Reason")
     result = {"audit": audit_job(Home.open(home))}

@@ -1,6 +1,6 @@
 """The offline gate: coverage, estimated dwell and the rank of logged positives must all hold."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -15,12 +15,14 @@ from firstlight.evaluation.replay import ModelFault, PopularityList, Replay, rep
 from firstlight.evaluation.verdict import Check, Verdict, compare, floor
 from firstlight.funnel.inputs import Policy
 from firstlight.runtime.engine import Engine
+from firstlight.runtime.items import ItemState
 from firstlight.runtime.model import Model
 from firstlight.schema import DAY, TIME, Array
 
 MIN_POSITIVES = 100
 # What it takes to beat a baseline. Exactly zero would leave a useless model inconclusive half of the time.
 _LEAD = 0.02
+_MAX_DRAWS = 4
 
 
 @dataclass(frozen=True)
@@ -138,28 +140,34 @@ class Gate:
         for model in self._others.values():
             model.add(self._holdout.state(), self._items)
         if not self._champion:
-            engine = PopularityList(self._holdout.state(), self._policy)
-            return {"popularity": self._showing(replay(self._holdout, self._judge, engine), None)}
+            return {"popularity": self._showing(lambda state: PopularityList(state, self._policy), None)}
         models = {"the champion": self._champion, "the reference": self._reference}
         return {side: self._play(model) for side, model in models.items() if model}
 
     def _play(self, model: Model) -> Showing:
-        state = self._holdout.state()
-        model.add(state, self._items)
+        model.add(self._holdout.state(), self._items)
         if not np.isfinite(model.vectors).all():
             raise ModelFault("its item vectors are not all finite")
-        engine = Engine(state, {**self._others, self._name: model}, self._policy)
-        return self._showing(replay(self._holdout, self._judge, engine), model)
+        return self._showing(lambda state: Engine(state, {**self._others, self._name: model}, self._policy), model)
 
-    def _showing(self, replayed: Replay, model: Model | None) -> Showing:
+    def _showing(self, engine: Callable[[ItemState], Engine], model: Model | None) -> Showing:
+        holdout = self._holdout
+        replays = [replay(holdout, self._judge, engine(holdout.state()), draw) for draw in range(self._draws)]
+        daily = pa.concat_tables(map(self._daily, replays))
+        dwell = self._by_request(np.mean([replayed.dwell_s for replayed in replays], axis=0))
+        providers = self._providers[daily["item_id"].to_numpy()]
+        return Showing(daily["impressions"].to_numpy(), providers, dwell, self._ranks(model))
+
+    def _daily(self, replayed: Replay) -> pa.Table:
         # Days are counted back from the end, so that a window of 24 hours is one whole day.
         filled, ago = replayed.served >= 0, self._holdout.dataset.at - self._holdout.schedule
         times = pa.array((ago[filled] * 1e6).astype(np.int64), TIME)
-        daily = daily_impressions(pa.table({"timestamp": times, "item_id": replayed.served[filled]}))
-        providers = self._providers[daily["item_id"].to_numpy()]
-        return Showing(
-            daily["impressions"].to_numpy(), providers, self._by_request(replayed.dwell_s), self._ranks(model)
-        )
+        return daily_impressions(pa.table({"timestamp": times, "item_id": replayed.served[filled]}))
+
+    @cached_property
+    def _draws(self) -> int:
+        """Few requests are replayed several times, so that the bandit's luck does not decide a close comparison."""
+        return min(_MAX_DRAWS, self._rules.requests // len(self._holdout.requests) or 1) if self._champion else 1
 
     @cached_property
     def _providers(self) -> Array:
@@ -170,17 +178,17 @@ class Gate:
         """K in replayed impressions, each of which stands for `weight` real ones."""
         if self._rules.duic_k != "auto":
             return self._rules.duic_k / self._holdout.weight
-        impressions = self._rivals["the champion"].impressions if self._champion else []
+        impressions = self._rivals["the champion"].impressions if self._champion else np.empty(0)
         return max(2.0, float(np.median(impressions))) if len(impressions) else 2.0
 
     def _duic(self, shown: Showing, k: float | None = None) -> Array:
         days = max(1.0, float(np.ptp(self._holdout.schedule)) / DAY)
         covered = shown.providers[shown.impressions >= (k or self._k)]
-        return np.bincount(covered, minlength=self._providers.max() + 1) / days
+        return np.bincount(covered, minlength=self._providers.max() + 1) / days / self._draws
 
-    def _coverage(self, shown: Showing) -> dict[int, float]:
+    def _coverage(self, shown: Showing) -> dict[str, float]:
         levels = np.unique(np.ceil(self._k * 2.0 ** np.arange(-2, 4)).astype(int)).tolist()
-        return {k * self._holdout.weight: float(self._duic(shown, k).sum()) for k in levels}
+        return {str(k * self._holdout.weight): float(self._duic(shown, k).sum()) for k in levels}
 
     def _by_request(self, values: Array) -> Array:
         return self._holdout.by_user(self._holdout.requests, values / len(values))

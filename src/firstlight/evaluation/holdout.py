@@ -96,7 +96,8 @@ class Holdout:
     def main_feed(self) -> Array:
         """Everyone's exposures during the replay from outside the slot, in time order. No contestant changes these."""
         rows = (~from_slot(self.dataset) & (self.times >= self.schedule[0])).nonzero()[0]
-        return rows[self.times[rows].argsort(kind="stable")]
+        ordered: Array = rows[self.times[rows].argsort(kind="stable")]
+        return ordered
 
     @cached_property
     def _state(self) -> ItemState:

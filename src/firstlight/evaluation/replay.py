@@ -51,14 +51,14 @@ class PopularityList(Engine):
         return self.funnel.fill(request, dict.fromkeys(NOMINATORS, search), None, rng)
 
 
-def replay(holdout: Holdout, judge: Judge, engine: Engine) -> Replay:
-    """`engine` runs on a copy of the holdout's state. Request `n` gets the same random draws in every replay."""
+def replay(holdout: Holdout, judge: Judge, engine: Engine, draw: int) -> Replay:
+    """`engine` runs on a copy of the holdout's state. Under one `draw`, a request has the same luck in every replay."""
     state, requests, seed = engine.state, holdout.requests, holdout.settings.seed
     entries, users = holdout.dataset.timelines.entries, holdout.dataset.timelines.user
     served, dwell_s = np.full(len(requests), -1), np.zeros(len(requests))
     shown: defaultdict[int, list[int]] = defaultdict(list)
     feed, feed_times, fed = holdout.main_feed, holdout.times[holdout.main_feed], 0
-    luck = np.random.default_rng(seed).random(len(requests))
+    luck = np.random.default_rng([seed, draw]).random(len(requests))
 
     for batch in np.array_split(np.arange(len(requests)), min(ROUNDS, len(requests))):
         first, last = holdout.schedule[batch[[0, -1]]]
@@ -72,7 +72,7 @@ def replay(holdout: Holdout, judge: Judge, engine: Engine) -> Replay:
             user = holdout.user(row, now)
             request = engine.request(user, now, just_seen=shown[users[row]])
             request.regions = None  # the log does not say where a request came from
-            fill = engine.fill(user, request, np.random.default_rng([seed, n]))
+            fill = engine.fill(user, request, np.random.default_rng([seed, draw, n]))
             if fill.errors:
                 raise ModelFault(str(fill.errors[0])) from fill.errors[0]
             engine.served(fill, request)

@@ -10,6 +10,9 @@ from firstlight.schema import Array
 Outcome = Literal["pass", "reject", "inconclusive"]
 
 Z = 1.96
+# Sampling is not all of the judge's error, so its interval is wider by both of these, which come from simulated worlds.
+# It favours a model that learned from the same data as itself, and it sees only part of any loss.
+_JUDGE_ERROR, _JUDGE_SHRINKAGE = 0.03, 0.4
 NAMES = {"duic": "DUIC", "dwell": "Estimated dwell", "rank": "The rank of logged positives"}
 
 
@@ -33,11 +36,11 @@ class Check:
         text += f" is {self.value:.4g}, against {self.baseline:.4g} for {self.against}"
         if self.change is None:
             return f"{text}."
-        return f"{text}: {self.change:+.1%} (95% interval {self.low:+.1%} to {self.high:+.1%}), needs {self.bar:+.1%}."
+        return f"{text}: {self.change:+.1%} (interval {self.low:+.1%} to {self.high:+.1%}), needs {self.bar:+.1%}."
 
 
 def compare(metric: str, against: str, ours: Array, theirs: Array, bar: float, z: float = Z) -> Check:
-    """Compare two sums over the same units, with a paired interval by the delta method.
+    """Compare two sums over the same units, with a paired 95% interval by the delta method.
 
     It passes when the whole interval clears the bar, and rejects when the estimate does not.
     """
@@ -48,6 +51,8 @@ def compare(metric: str, against: str, ours: Array, theirs: Array, bar: float, z
         return Check(metric, against, "pass" if value > 0 else "inconclusive", value, baseline)
     ratio = value / baseline
     change, error = ratio - 1, z * float(np.linalg.norm(ours - ratio * theirs)) / baseline
+    if metric == "dwell":
+        error += _JUDGE_ERROR + _JUDGE_SHRINKAGE * abs(change)
     outcome: Outcome = "pass" if change - error > bar else "reject" if change < bar else "inconclusive"
     return Check(metric, against, outcome, value, baseline, bar, change, change - error, change + error)
 
@@ -61,7 +66,7 @@ class Verdict:
     window: dict[str, float] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)
     k: float | None = None
-    coverage: dict[str, dict[int, float]] = field(default_factory=dict)
+    coverage: dict[str, dict[str, float]] = field(default_factory=dict)
     """Each side's DUIC at several K, for the report."""
     matches_reference: bool = False
     """Whether the candidate is no worse than the reference on any metric, and so may take its place."""

@@ -26,9 +26,10 @@ img { max-width: 100% } table { border-collapse: collapse } td, th { padding: .1
 <p>Champion: {{ champion or "none" }}. Reference: {{ reference or "none" }}.
 {% if checks %}{{ window.requests }} requests and {{ window.exposures }} exposures of held-out users, from
 {{ time(window.start) }} to {{ time(window.end) }}, replayed as the traffic since {{ time(window.replay_start) }}.
-K is {{ "%g" % k }}. Dwell is an estimate by a model fitted on the log, in seconds for each request.</p>
+K is {{ "%g" % k }}. Dwell is an estimate by a model fitted on the log, in seconds for each request.
+Intervals are at 95%, and dwell's is widened for that model's own error.</p>
 <img alt="Each change with its interval and bar, and DUIC at each K" src="data:image/svg+xml;base64,{{ plots }}">
-<table><tr><th>Check<th>Against<th>Candidate<th>Theirs<th>Change<th>95% interval<th>Needs<th>Outcome</tr>
+<table><tr><th>Check<th>Against<th>Candidate<th>Theirs<th>Change<th>Interval<th>Needs<th>Outcome</tr>
 {% for check in checks %}<tr><td>{{ names[check.metric] }}{% if check.users %}, {{ check.users }}{% endif %}
 <td>{{ check.against }}<td>{{ "%.4g" % check.value }}<td>{{ "%.4g" % check.baseline }}
 {% if check.change is none %}<td><td><td>{% else %}<td>{{ share(check.change) }}
@@ -56,7 +57,7 @@ def _plots(verdict: Mapping[str, Any]) -> str:
     changes, coverage = figure.subplots(1, 2, gridspec_kw={"left": 0.2, "right": 0.98, "bottom": 0.17, "wspace": 0.3})
     _changes(changes, [check for check in verdict["checks"] if check["change"] is not None and not check["users"]])
     for side, curve in verdict["coverage"].items():
-        coverage.plot(list(map(str, curve)), list(curve.values()), marker="o", label=side)
+        coverage.plot(list(curve), list(curve.values()), marker="o", label=side)
     coverage.set(xlabel="K", ylabel="Replayed DUIC@K", ylim=(0, None))
     coverage.legend(frameon=False, loc="upper right")
     image = io.BytesIO()

@@ -21,7 +21,7 @@ def alert(records: Records, key: str, message: str) -> None:
 
 
 def reconcile(records: Records, registry: Registry, model: str) -> str | None:
-    """Bring the registry in line with the log, and say so if someone had moved `champion`. The caller holds the lock."""
+    """Bring the registry in line with the log, and say if someone moved `champion`. The caller holds the lock."""
     release, found = releases.champions(records).get(model, {}), registry.aliases(model)
     wanted = {
         "champion": release.get("version"),

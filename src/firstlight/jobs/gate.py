@@ -1,6 +1,5 @@
 """Judge a registered version against the champions, and store the verdict."""
 
-import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -36,7 +35,6 @@ def gate(snapshot: Snapshot, model: str, version: str) -> dict[str, Any]:
         judged = Verdict(fault=str(error))
 
     verdict |= judged.as_dict() | {"thresholds": snapshot.settings.gate.model_dump()}
-    verdict = json.loads(json.dumps(verdict))  # the caller gets what a later reader will
     registry.record(model, version, verdict, verdict_page(verdict))
     records.log.control("verdicts", {model: verdict})
     return verdict

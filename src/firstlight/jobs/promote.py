@@ -13,6 +13,7 @@ from firstlight.data.records import Records
 from firstlight.errors import InputError, Stopped
 from firstlight.evaluation.load_check import load_check
 from firstlight.home import Home
+from firstlight.jobs import canary
 from firstlight.jobs.aliases import reconcile
 from firstlight.jobs.prune import prune
 from firstlight.registry.versions import Registry, holdout_share, verdict_of
@@ -33,6 +34,8 @@ def advance(home: Home, verdict: dict[str, Any]) -> dict[str, Any]:
     records, registry, model, version = Records(home), Registry(home), verdict["model"], verdict["version"]
     with promotion_lock(home):
         reason = _obstacle(records, model, registry.get(model, version))
+        if reason is None and canary.wanted(records, model, version):
+            reason = canary.start(records, registry, model, version)
         promoted = reason is None
         if reason is None:
             promote(home, model, version, by="the gate", reason="It passed the gate.")

@@ -4,7 +4,7 @@ import logging
 
 from firstlight.data.records import Records
 from firstlight.registry.versions import Registry
-from firstlight.runtime import releases
+from firstlight.runtime import experiments, releases
 
 log = logging.getLogger(__name__)
 
@@ -13,6 +13,8 @@ def prune(records: Records, registry: Registry, model: str) -> list[str]:
     """Delete the versions past `gate.keep_versions` that nothing uses. The caller holds the promotion lock."""
     versions, release = list(registry.versions(model)), releases.champions(records).get(model, {})
     used = {*registry.aliases(model).values(), *map(release.get, ("version", "previous", "reference"))}
+    arms = (arm for experiment in experiments.running(records.log) for arm in experiment.arms)
+    used |= {version for arm in arms for name, version in arm.models.items() if name == model}
     # A long run of rejections must not take away the checkpoint that the next warm start needs.
     used |= {next((str(v.version) for v in versions if v.tags.get("verdict") != "reject" and "cursor" in v.tags), None)}
     old = [str(version.version) for version in versions[records.home.settings.gate.keep_versions :]]

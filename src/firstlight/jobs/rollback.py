@@ -1,4 +1,4 @@
-"""Go back to an earlier champion, hold further promotions, and tell who did what."""
+"""Go back to an earlier champion, and hold further promotions."""
 
 import getpass
 import logging
@@ -11,10 +11,10 @@ from firstlight.data.records import Records
 from firstlight.errors import InputError
 from firstlight.home import Home
 from firstlight.jobs.aliases import ALERTS, reconcile
+from firstlight.jobs.audit import note
 from firstlight.jobs.promote import HOLDS, promotion_lock, stamp
 from firstlight.registry.versions import Registry
 from firstlight.runtime import releases
-from firstlight.schema import moment
 
 log = logging.getLogger(__name__)
 
@@ -48,24 +48,6 @@ def release_hold(home: Home, model: str, *, by: str | None = None, reason: str |
         note(records, model, "release", None, by or getpass.getuser(), reason)
         records.log.control(HOLDS, {model: None})
         records.log.control(ALERTS, {f"rollback:{model}": None})
-
-
-def note(records: Records, model: str, action: str, version: str | None, by: str, reason: str | None) -> None:
-    """Add to the audit trail something that moved no champion."""
-    records.log.control("audit", {model: {"action": action, "version": version, "by": by, "reason": reason}})
-
-
-def audit(home: Home) -> list[dict[str, Any]]:
-    """Who did what, when and why, oldest first. A change of champion is its own entry, so none can go unrecorded."""
-    records = Records(home)
-    entries = [(control.at, control.key, control.value) for control in records.log.trail("audit")]
-    for model in releases.champions(records):
-        entries += [(release["promoted"], model, release) for release in releases.history(records, model)]
-    return [
-        {"at": moment(at).isoformat(timespec="seconds"), "model": model}
-        | {field: entry.get(field) for field in ("action", "version", "by", "reason")}
-        for at, model, entry in sorted(entries, key=lambda entry: entry[0])
-    ]
 
 
 def _target(records: Records, model: str, to: str | None) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from mlflow.models import set_model
 from mlflow.pyfunc.model import PythonModel, PythonModelContext
 
@@ -14,7 +15,9 @@ class FirstlightModel(PythonModel):
     def load_context(self, context: PythonModelContext) -> None:
         self.towers = Towers(Path(context.artifacts["model"]))
 
-    def predict(self, context, model_input, params=None) -> Any:  # type: ignore[no-untyped-def]
+    def predict(
+        self, context: PythonModelContext, model_input: pd.DataFrame, params: dict[str, Any] | None = None
+    ) -> Any:
         return embed(self.towers, model_input, (params or {}).get("tower", "item"))
 
 

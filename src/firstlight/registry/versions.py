@@ -132,7 +132,7 @@ class Registry:
         """Remove a version and its files. Its run stays, with its metrics and its verdict."""
         found = self.get(model, version)
         self.client.delete_model_version(self.name(model), version)
-        if found.source.startswith("models:/m-"):
+        if found.source and found.source.startswith("models:/m-"):
             logged = self.client.get_logged_model(found.source.removeprefix("models:/"))
             get_artifact_repository(logged.artifact_location).delete_artifacts()
             self.client.delete_logged_model(logged.model_id)
