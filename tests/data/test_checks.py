@@ -1,9 +1,11 @@
 import json
+import re
 
 import pyarrow as pa
 import pytest
 from tests.conftest import run_cli
 
+from firstlight.data.findings import kept_docs, outcomes_of
 from firstlight.data.log import EventLog
 from firstlight.errors import Stopped
 from firstlight.home import Home
@@ -34,7 +36,8 @@ def test_a_few_late_items_only_warn(tiny):
     add_events(tiny)
     add_events(tiny, item_id="late")
     summary = {"at": START + 9, "passed": True, "failed": [], "warned": ["events.late_items"]}
-    assert check(tiny).summary() == EventLog(tiny).controls("checks")["last"] == summary
+    assert check(tiny).summary() == summary
+    assert summary.items() <= EventLog(tiny).controls("checks")["last"].items()
 
 
 def test_a_flood_of_unknown_items_stops_the_run_from_its_time_on(tiny):
@@ -57,7 +60,7 @@ def test_each_bad_value_fails_its_own_check(tiny):
     home = configured(tiny, "[features]\nitem_numeric = ['age', 'size']\n[checks]\nwarn_only = ['events.source.range']")
     result = run_checks(home)
     assert {outcome.name: outcome.offending for outcome in result.failed} == {
-        "items.schema": None,
+        "items.schema": 1,
         "items.numeric_features": 3,
         "events.user_id.null": 1,
         "items.published_at.null": 3,
@@ -65,7 +68,7 @@ def test_each_bad_value_fails_its_own_check(tiny):
         "events.rating.range": 1,
         "items.duration_s.range": 1,
         "events.kind.range": 1,
-        "items.embedding.length": 1,
+        "embeddings.length": 1,
     }
     assert result.summary()["warned"] == ["events.source.range"]
 
@@ -88,6 +91,37 @@ def test_a_time_before_every_event_names_the_cause(tiny):
     add_events(tiny)
     with pytest.raises(Stopped, match="no events up to 2026-03-03"):
         check(tiny, START - DAY)
+
+
+def test_embeddings_and_fields_of_the_newest_items(home):
+    add_events(home)
+    items = [
+        {"item_id": str(n), "published_at": moment(START - n), "embedding": [1.0, n * (n > 40)]} for n in range(120)
+    ]
+    items[-1]["embedding"] = [1.0, float("nan")]
+    EventLog(home).append(
+        "items", pa.Table.from_pylist([{"title": "a" if n > 50 else None} | items[n] for n in range(120)])
+    )
+    summary = run_checks(home).summary()
+    assert (summary["failed"], summary["warned"]) == (
+        ["embeddings.finite"],
+        ["embeddings.collapsed", "items.title.gone"],
+    )
+
+
+def test_only_the_last_runs_keep_rows_and_data_docs_which_load_nothing(tiny):
+    add_events(tiny)
+    add_events(tiny, user_id="private", item_id="late", source="<script>alert(1)</script>")
+    home = configured(tiny, "[checks]\nruns_kept = 2")
+    for _ in range(3):
+        run_checks(home)
+    runs = [control.value for control in EventLog(home).trail("checks") if control.key == "last"]
+    assert "private" not in str(runs)
+    assert ["private" in str(outcomes_of(home, run)) for run in runs] == [False, True, True]
+    assert sorted(kept_docs(home)) == [run["run"] for run in runs[1:]]
+    page = kept_docs(home)[runs[-1]["run"]].read_text()
+    assert "events.source.range" in page
+    assert not re.search(r"<script|<link|<img|url\(|@import", page)
 
 
 @pytest.mark.slow

@@ -1,14 +1,24 @@
 """Commands that bring data in and check it."""
 
+import getpass
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
-from firstlight.cli.common import AtOption, HomeOption, JsonOption, report
+from firstlight.cli.common import AtOption, HomeOption, JsonOption, out, parse_time, report
 
-app = typer.Typer()
+app, checks = typer.Typer(), typer.Typer()
+app.add_typer(checks, name="check")
+
+Window = Annotated[
+    str, typer.Argument(help="START/END, as a failed check prints it; or one hour, 2026-02-13T09; or one day. In UTC.")
+]
+Reason = Annotated[str, typer.Option(help="Why, for the record.")]
+User = Annotated[str | None, typer.Option(metavar="ID", help="Only this user's events, as for a bot.")]
+By = Annotated[str | None, typer.Option(help="Who decided. By default your login name.")]
 
 _MAP_HELP = (
     "Repeatable. A column: user_id=uid. With its unit: dwell_s=watch_time:ms. Words for an event kind: click=play,tap."
@@ -49,15 +59,90 @@ def import_(
     report(asdict(import_files(Home.create(home), stream, files, options)), as_json, _render_import)
 
 
-@app.command()
-def check(at: AtOption = None, home: HomeOption = None, as_json: JsonOption = False) -> None:
-    """Run the data checks. The exit status is 3 if one of them would stop training."""
+@checks.callback(invoke_without_command=True)
+def check(context: typer.Context, at: AtOption = None, home: HomeOption = None, as_json: JsonOption = False) -> None:
+    """Run the data checks, or answer one. The exit status is 3 if a check would stop training."""
+    if context.invoked_subcommand:
+        if home:
+            os.environ["FIRSTLIGHT_HOME"] = str(home)
+        return
     from firstlight.home import Home
     from firstlight.jobs.check import run_checks
 
     result = run_checks(Home.open(home), at)
-    report({**result.summary(), "checks": list(map(asdict, result.outcomes))}, as_json, _render_checks)
+    outcomes = [asdict(each) | {"runbook": each.runbook, "window": each.window} for each in result.outcomes]
+    report({**result.summary(), "checks": outcomes}, as_json, _render_checks)
     result.stop_if_failed()
+
+
+@checks.command()
+def accept(
+    window: Window,
+    reason: Reason,
+    user: User = None,
+    by: By = None,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Let a window's events pass the checks and be trained on. This lifts an exclusion of the same window."""
+    _answer(home, as_json, "accept", window, reason, by, user)
+
+
+@checks.command()
+def exclude(
+    window: Window,
+    reason: Reason,
+    user: User = None,
+    by: By = None,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Leave a window's events out of training, counts and metrics, and name the versions trained on them."""
+    _answer(home, as_json, "exclude", window, reason, by, user)
+
+
+@checks.command()
+def rebuild(home: HomeOption = None) -> None:
+    """Write the online features again from the log. Servers go on answering meanwhile."""
+    from firstlight.data.records import Records
+    from firstlight.features.online import OnlineUsers
+    from firstlight.home import Home
+
+    OnlineUsers(Records(Home.open(home))).rebuild()
+    out.print("The online features are rebuilt.")
+
+
+def _answer(
+    home: Path | None,
+    as_json: bool,
+    action: Literal["accept", "exclude"],
+    window: str,
+    reason: str,
+    by: str | None,
+    user: str | None,
+) -> None:
+    from firstlight.data.answers import Answer
+    from firstlight.home import Home
+    from firstlight.jobs.answer import answer
+
+    first, slash, last = window.partition("/")
+    start = parse_time(first)
+    end = parse_time(last) if slash else start + (3_600 if ":" in first or "T" in first else 86_400)
+    given = Answer(action, start, end, reason, by or getpass.getuser(), user)
+    report(answer(Home.open(home), given), as_json, _render_answer)
+
+
+def _render_answer(result: dict[str, Any]) -> str:
+    verb = "Accepted" if result["action"] == "accept" else "Excluded"
+    lines = [f"{verb} {result['window']}: {result['events']:,} events and {result['decisions']:,} decisions."]
+    if result["ungraduated"]:
+        lines.append(f"No longer graduated: {len(result['ungraduated']):,} items, such as {result['ungraduated'][0]}.")
+    for version in result["trained_on"]:
+        lines.append("Trained on it: {model} version {version}".format(**version))
+        lines[-1] += ", the champion. Train it again, or roll it back." if version["champion"] else "."
+    if result["action"] == "exclude" and not result["trained_on"]:
+        lines.append("No version was trained on it.")
+    return "\n".join(lines)
 
 
 def _render_checks(result: dict[str, Any]) -> str:

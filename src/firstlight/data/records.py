@@ -5,7 +5,9 @@ from typing import Literal
 
 import duckdb
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from firstlight.data.answers import exclusions, outside
 from firstlight.data.log import EventLog
 from firstlight.errors import InputError
 from firstlight.home import Home
@@ -85,10 +87,18 @@ class Records:
             raise InputError("The log has no events. Add some with `firstlight import events FILE`.")
         return at
 
-    def exposures(self, at: float | None = None, after: int = 0, until: int | None = None) -> pa.Table:
+    def read(self, stream: Literal["events", "decisions"], after: int = 0, until: int | None = None) -> pa.Table:
+        """The records that arrived in (`after`, `until`], less those that on-call has excluded."""
+        return outside(self.log.read(stream, after, until), exclusions(self.log))
+
+    def exposures(
+        self, at: float | None = None, after: int = 0, until: int | None = None, user_ids: pa.Array | None = None
+    ) -> pa.Table:
         """The exposures up to the time `at`, from the records that arrived in (`after`, `until`]."""
         until = self.log.head() if until is None else until
-        events, decisions = self.log.read("events", after, until), self.log.read("decisions", after, until)
+        events, decisions = self.read("events", after, until), self.read("decisions", after, until)
+        if user_ids is not None:
+            events, decisions = (table.filter(pc.field("user_id").isin(user_ids)) for table in (events, decisions))
         good_click_s = self.home.settings.events.good_click_s
         return merge_exposures(events, decisions, has_dwell=self.has_dwell, good_click_s=good_click_s, at=at)
 

@@ -1,12 +1,13 @@
 """What the log must look like before a model trains on it. Each suite is a function from the log to its checks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import great_expectations.expectations as gxe
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from firstlight.data.answers import answers, outside
 from firstlight.data.checking import Check
 from firstlight.data.records import Records, query
 from firstlight.schema import KINDS, MAX_DWELL_S, REQUIRED, SOURCES, Stream, moment
@@ -14,6 +15,7 @@ from firstlight.settings import Settings
 
 # Recent clicks are those of the last day, or this many where that is more.
 RECENT_CLICKS = 1_000
+NEWEST_ITEMS = 50
 _LARGEST = 1e300
 
 _BYPASS = "Find what wrote them, as `import` refuses such rows. To train regardless, add the check to checks.warn_only"
@@ -21,31 +23,36 @@ _BYPASS = "Find what wrote them, as `import` refuses such rows. To train regardl
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The events up to a time, with the newest version of each item and user."""
+    """The events up to a time, oldest first, with the newest version of each item and user."""
 
     at: float
     settings: Settings
     has_dwell: bool
     tables: dict[Stream, pa.Table]
+    """Without the events that on-call has accepted."""
+    events: pa.Table
 
     @classmethod
     def of(cls, records: Records, at: float) -> "Snapshot":
-        events = records.log.read("events").drop_columns("arrival")
-        events = events.filter(pc.less_equal(events["timestamp"], moment(at)).fill_null(True))
+        events = records.read("events").drop_columns("arrival")
+        events = events.filter(pc.less_equal(events["timestamp"], moment(at)).fill_null(True)).sort_by("timestamp")
         items, users = (records.current(entity).drop_columns(["key", "valid_from"]) for entity in ("items", "users"))
-        return cls(at, records.home.settings, records.has_dwell, {"events": events, "items": items, "users": users})
+        tables: dict[Stream, pa.Table] = {"events": outside(events, answers(records.log)), "items": items}
+        return cls(at, records.home.settings, records.has_dwell, tables | {"users": users}, events)
 
 
 def row_counts(log: Snapshot) -> Iterator[Check]:
-    events, items = log.tables["events"], log.tables["items"]
-    clicks = events.select(["kind"]).filter(pc.field("kind") == "click")
-    some = gxe.ExpectTableRowCountToBeBetween(min_value=1)
+    def some(name: str, count: int, fault: str, fix: str, blocks: bool = True) -> Check:
+        expectation = gxe.ExpectColumnValuesToBeBetween(column="count", min_value=1)
+        return Check(name, pa.table({"count": [count]}), expectation, fault, fix, blocks, lambda _: {"offending": None})
+
     fault = f"the log has no events up to {moment(log.at):%Y-%m-%d %H:%M:%S} UTC"
-    yield Check("events.count", events.select(["kind"]), some, fault, "Import some, or give a later --at")
+    yield some("events.count", len(log.events), fault, "Import some, or give a later --at")
     fix = "Add them with `firstlight import items FILE`"
-    yield Check("items.count", items.select(["item_id"]), some, "the log has no items", fix)
+    yield some("items.count", len(log.tables["items"]), "the log has no items", fix)
+    clicks = len(log.events["kind"].filter(pc.equal(log.events["kind"], "click")))
     fault = "the log has no clicks, so a model has nothing to learn from"
-    yield Check("clicks.count", clicks, some, fault, "Import them, naming your word with --map click=WORD", False)
+    yield some("clicks.count", clicks, fault, "Import them, naming your word with --map click=WORD", False)
 
 
 def schemas(log: Snapshot) -> Iterator[Check]:
@@ -67,15 +74,15 @@ def schemas(log: Snapshot) -> Iterator[Check]:
         found = {*table.column_names, *extras["key"].unique().to_pylist()}
         yield Check(
             f"{stream}.schema",
-            pa.table({name: pa.nulls(0) for name in found}),
-            gxe.ExpectTableColumnsToMatchSet(column_set=expected, exact_match=False),
-            f"the settings name features that no stored record has: {', '.join(sorted(set(expected) - found))}",
+            pa.table({"feature": expected, "stored": [name in found for name in expected]}),
+            holds("stored"),
+            "features that the settings name are in no stored record",
             f"Import the {stream} again, as a further column is stored only once the settings name it",
         )
         yield Check(
             f"{stream}.numeric_features",
             extras.filter(pc.is_in(extras["key"], pa.array(numeric, pa.string()))),
-            gxe.ExpectColumnValuesToBeInSet(column="is_number", value_set=[True]),
+            holds("is_number"),
             "values of numeric features are not numbers",
             "Import them again as numbers, or make the feature categorical",
         )
@@ -84,8 +91,8 @@ def schemas(log: Snapshot) -> Iterator[Check]:
 def nulls(log: Snapshot) -> Iterator[Check]:
     for stream, table in log.tables.items():
         for column in REQUIRED[stream]:
-            expectation = gxe.ExpectColumnValuesToNotBeNull(column=column)
-            yield Check(f"{stream}.{column}.null", table, expectation, f"{stream} have no {column}", _BYPASS)
+            rows = table.append_column("complete", table[column].is_valid())
+            yield Check(f"{stream}.{column}.null", rows, holds("complete"), f"{stream} have no {column}", _BYPASS)
 
 
 def ranges(log: Snapshot) -> Iterator[Check]:
@@ -107,16 +114,36 @@ def ranges(log: Snapshot) -> Iterator[Check]:
         in_set = gxe.ExpectColumnValuesToBeInSet(column=column, value_set=list(words))
         fault = f"events have a {column} other than {', '.join(words)}"
         yield Check(f"events.{column}.range", log.tables["events"], in_set, fault, _BYPASS)
-    items = log.tables["items"]
-    lengths = pc.list_value_length(items["embedding"])
-    if usual := pc.mode(lengths)[:1].field("mode").to_pylist():
-        yield Check(
-            "items.embedding.length",
-            pa.table({"item_id": items["item_id"], "length": lengths}),
-            gxe.ExpectColumnValuesToBeInSet(column="length", value_set=usual),
-            f"items have an embedding whose length is not {usual[0]}",
-            "Import them again, embedded by the same model as the others",
-        )
+
+
+def embeddings(log: Snapshot) -> Iterator[Check]:
+    rows = query(
+        """SELECT item_id, published_at, len(embedding) AS length, length = mode(length) OVER () AS usual_length,
+                  list_bool_and(list_transform(embedding, lambda x: coalesce(isfinite(x), false))) AS finite,
+                  count(*) OVER (PARTITION BY hash(embedding)) = 1 AS own
+           FROM items WHERE len(embedding) > 0 ORDER BY published_at DESC""",
+        items=log.tables["items"],
+    )
+    if not len(rows):
+        return
+    fix = "Import them again, embedded by the same model as the others"
+    yield Check("embeddings.length", rows, holds("usual_length"), "embeddings differ in length from the rest", fix)
+    yield Check("embeddings.finite", rows, holds("finite"), "embeddings hold a value that is not finite", fix)
+    if len(rows) >= NEWEST_ITEMS:
+        fault = "of the newest embeddings equal another item's"
+        yield Check("embeddings.collapsed", rows.slice(0, NEWEST_ITEMS), holds("own", 0.5), fault, fix, blocks=False)
+
+
+def item_fields(log: Snapshot) -> Iterator[Check]:
+    """A field that older items have and the newest lack."""
+    items = log.tables["items"].filter(pc.field("published_at") <= moment(log.at))
+    items = items.sort_by([("published_at", "descending")])
+    newest, older = items.slice(0, NEWEST_ITEMS), items.slice(NEWEST_ITEMS, 10 * NEWEST_ITEMS)
+    for column in ("provider_id", "topics", "category", "language", "title", "duration_s", "embedding"):
+        if len(older) >= NEWEST_ITEMS and (usual := 1 - older[column].null_count / len(older)) >= 0.5:
+            rows = newest.select(["item_id", "published_at"]).append_column("present", newest[column].is_valid())
+            fault, fix = f"of the newest items have no {column}", "Import them again with it"
+            yield Check(f"items.{column}.gone", rows, holds("present", usual / 2), fault, fix, blocks=False)
 
 
 def unknown_items(log: Snapshot) -> Iterator[Check]:
@@ -129,12 +156,11 @@ def unknown_items(log: Snapshot) -> Iterator[Check]:
     yield Check(
         "events.unknown_items",
         rows,
-        gxe.ExpectColumnValuesToBeInSet(column="known", value_set=[True], mostly=1 - share),
+        holds("known", 1 - share),
         "events name an item that the log lacks",
         "Import the items, with IDs written as in the events (007 is not 7), or raise checks.max_unknown_item_share",
     )
-    every = gxe.ExpectColumnValuesToBeInSet(column="known", value_set=[True])
-    yield Check("events.late_items", rows, every, "events are waiting for their item", "They are kept", blocks=False)
+    yield Check("events.late_items", rows, holds("known"), "events are waiting for their item", "They are kept", False)
 
 
 def dwell(log: Snapshot) -> Iterator[Check]:
@@ -145,7 +171,7 @@ def dwell(log: Snapshot) -> Iterator[Check]:
                 FROM clicks)
             SELECT min(timestamp) AS timestamp, user_id, item_id, max(dwell_s) AS dwell_s
             FROM clicks, start WHERE timestamp >= since
-            GROUP BY user_id, item_id, request_id, CASE WHEN request_id IS NULL THEN timestamp END ORDER BY 1 DESC""",
+            GROUP BY user_id, item_id, request_id, CASE WHEN request_id IS NULL THEN timestamp END ORDER BY 1""",
         events=log.tables["events"],
     )
     mostly = 1 - log.settings.checks.max_dwell_mismatch_share
@@ -168,4 +194,8 @@ def dwell(log: Snapshot) -> Iterator[Check]:
         )
 
 
-SUITES: tuple[Callable[[Snapshot], Iterator[Check]], ...] = (row_counts, schemas, nulls, ranges, unknown_items, dwell)
+def holds(column: str, mostly: float = 1) -> gxe.ExpectColumnValuesToBeInSet:
+    return gxe.ExpectColumnValuesToBeInSet(column=column, value_set=[True], mostly=mostly)
+
+
+SUITES = (row_counts, schemas, nulls, ranges, embeddings, item_fields, unknown_items, dwell)

@@ -9,10 +9,12 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 from feast.protos.feast.types.EntityKey_pb2 import EntityKey
 from feast.protos.feast.types.Value_pb2 import Value
 from filelock import FileLock, Timeout
 
+from firstlight.data.answers import exclusions
 from firstlight.data.records import Records
 from firstlight.features.history import ENTRY, by_user
 from firstlight.features.store import open_store
@@ -60,9 +62,28 @@ class OnlineUsers:
         except Timeout:
             return
 
+    def rebuild(self) -> None:
+        """Write every user again, from the start of the log."""
+        with self._lease:
+            self._write([_with_profile(_PROGRESS, {})])
+            self._catch_up()
+
+    def sample(self, user_ids: Sequence[str]) -> tuple[int, dict[str, UserState]]:
+        """An arrival, and these users as the store has them at exactly that one. Empty while a rebuild is due."""
+        with self._lease:
+            progress = self.read(_PROGRESS).profile
+            if progress.get("meaning") != self._meaning():
+                return 0, {}
+            return progress["arrival"], {user_id: self.read(user_id) for user_id in user_ids}
+
+    def _meaning(self) -> list[Any]:
+        """What the stored entries depend on, beside the log's records."""
+        records = self._records
+        excluded = sorted(answer.key for answer in exclusions(records.log))
+        return [records.has_dwell, records.home.settings.events.good_click_s, *excluded]
+
     def _catch_up(self) -> None:
-        settings, head = self._records.home.settings, self._records.log.head()
-        meaning = [self._records.has_dwell, settings.events.good_click_s]
+        settings, head, meaning = self._records.home.settings, self._records.log.head(), self._meaning()
         stored = self.read(_PROGRESS).profile
         after, days = stored.get("arrival", 0), max(stored.get("days", 0), settings.funnel.max_age_days)
         # Start over when entries were pruned or flagged under other settings. A process asks only once, so that two
@@ -87,7 +108,14 @@ class OnlineUsers:
                     yield _with_profile(user["user_id"], user)
 
     def _exposures(self, after: int, head: int, days: float) -> Iterator[Update]:
-        users = by_user(self._records.exposures(after=after, until=head))
+        exposures = self._records.exposures(after=after, until=head)
+        if not after and exclusions(self._records.log):
+            # An exclusion may have taken all of a user's exposures.
+            for stream in ("events", "decisions"):
+                everyone = self._records.log.read(stream, until=head)["user_id"].unique()
+                for user_id in everyone.filter(pc.invert(pc.is_in(everyone, exposures["user_id"]))).to_pylist():
+                    yield user_id, {"entries": Value(bytes_val=b"")}
+        users = by_user(exposures)
         while chunk := dict(islice(users, _BATCH)):
             for (user_id, arrived), values in zip(chunk.items(), self._stored(list(chunk), after), strict=True):
                 yield user_id, {"entries": Value(bytes_val=fold(_entries(values), arrived, days).tobytes())}

@@ -1,14 +1,20 @@
 """The data checks, which run before every training."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from firstlight.data.checking import Outcome, evaluate
+from firstlight.data.answers import answers
+from firstlight.data.checking import Check, data_docs, outcome, validate
+from firstlight.data.findings import TOPIC, Outcome, keep_run
+from firstlight.data.hours import Hours
+from firstlight.data.incidents import incidents
 from firstlight.data.records import Records
 from firstlight.data.suites import SUITES, Snapshot
 from firstlight.errors import Stopped
 from firstlight.home import Home
+from firstlight.jobs.skew import skew
+from firstlight.schema import DAY
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +33,6 @@ class CheckResult:
         return [outcome for outcome in self.outcomes if not outcome.passed and not outcome.blocks]
 
     def summary(self) -> dict[str, Any]:
-        """Names only: this is kept for good, so it must hold no user's rows."""
         return {
             "at": self.at,
             "passed": not self.failed,
@@ -48,16 +53,32 @@ def check(home: Home, at: float | None = None) -> CheckResult:
 
 
 def run_checks(home: Home, at: float | None = None) -> CheckResult:
-    """Check the log up to `at`, and store the summary."""
+    """Check the log up to `at`, and store what was found."""
     logger.debug("Checking the data")
-    records = Records(home)
+    records, settings = Records(home), home.settings.checks
     log = Snapshot.of(records, records.at(at))
-    warn_only = home.settings.checks.warn_only
-    checks = (each for suite in SUITES for each in suite(log))
-    result = CheckResult(
-        log.at, evaluate(replace(each, blocks=False) if each.name in warn_only else each for each in checks)
-    )
-    records.log.control("checks", {"last": result.summary()})
-    for outcome in result.warned:
-        logger.warning("%s", outcome)
+    # Every hour since the last pass is judged, so a fault cannot age out of view while nobody answers it.
+    cleared = records.log.controls(TOPIC).get("cleared", log.at - DAY)
+    start = min(cleared, log.at - DAY)
+    checks = _checks(records, log, start)
+    checks = [replace(each, blocks=False) if each.name in settings.warn_only else each for each in checks]
+    results = validate(checks)
+    result = CheckResult(log.at, list(map(outcome, checks, results)))
+    run = keep_run(home, result.outcomes, data_docs(results)) if settings.runs_kept else None
+    # The log is kept for good, so it gets no user's rows.
+    findings = [asdict(replace(each, sample=[])) for each in result.failed + result.warned]
+    last = result.summary() | {"run": run, "findings": findings}
+    moved = {"cleared": start if result.failed else log.at} if log.at >= cleared else {}
+    records.log.control(TOPIC, {"last": last} | moved)
+    for each in result.warned:
+        logger.warning("%s", each)
     return result
+
+
+def _checks(records: Records, log: Snapshot, start: float) -> list[Check]:
+    checks = [each for suite in SUITES for each in suite(log)]
+    events = log.events.filter(log.events["timestamp"].is_valid())
+    if not len(events):
+        return checks
+    hours = Hours(events, records.read("decisions"), log.tables["items"], start, log.at, answers(records.log))
+    return [*incidents(hours, log.settings.checks), *checks, *skew(records, log)]

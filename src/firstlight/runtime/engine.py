@@ -38,7 +38,7 @@ class Engine:
         self.state, self.models, self.policy, self.corpus = state, dict(models), policy, corpus
         self.pools: dict[str, Pool] = {}
         self.funnel = Funnel(state.table, np.empty(0, np.int64), policy, Prior(1, 1))
-        self._fitted_at, self._fitted_on = -np.inf, 0
+        self._fitted_at, self._fitted_on, self._recounts = -np.inf, 0, state.recounts
         self._recent: deque[int] = deque()
         self._recent_counts: Counter[int] = Counter()
 
@@ -48,7 +48,8 @@ class Engine:
         impressions = int(table["impressions"].sum())
         # A server that is starting reads the items before their counts, and must not keep that first fit.
         stale = abs(now - self._fitted_at) >= PRIOR_REFIT_S or impressions > 2 * self._fitted_on
-        if stale or not len(self.funnel.servable):
+        recounted, self._recounts = self._recounts != self.state.recounts, self.state.recounts
+        if stale or recounted or not len(self.funnel.servable):
             # An arm's prior comes from its own items, or the other arms' feedback would reach it.
             own = table[self.corpus(np.arange(len(table)))] if self.corpus else table
             prior, self._fitted_at, self._fitted_on = fresh_prior(own, self.policy.max_age_days, now), now, impressions

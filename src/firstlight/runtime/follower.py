@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from firstlight.data import answers
 from firstlight.data.log import BATCH_ROWS
 from firstlight.data.records import Records
 from firstlight.runtime import experiments, releases, switch, thresholds
@@ -104,7 +105,11 @@ class Follower:
         policy = thresholds.current_policy(self.records)
         self._releases = self._releases | changes[releases.TOPIC]
         arms = Arms(self.engine, experiments.running(self.records.log)) if changes[experiments.TOPIC] else self.arms
+        # On-call's answer may have changed which of the records already counted hold.
+        counted = self.records.exposures(until=self.arrival) if changes[answers.TOPIC] and self.arrival else None
         with self.lock:
+            if counted is not None:
+                self.state.recount(counted)
             self.arms = arms
             for pin in self._pinned.keys() - arms.pins().keys():
                 del self._pinned[pin]

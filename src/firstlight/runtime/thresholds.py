@@ -55,9 +55,21 @@ def enforce(records: Records) -> Policy:
     provisional = records.home.settings.funnel.graduation == "auto" and "auto_graduation" not in facts
     before = facts.get("graduation", policy.graduation)
     if before < policy.graduation:
-        sql = "SELECT item_id FROM exposures GROUP BY 1 HAVING count_if(positive) >= $before"
-        graduates = query(sql, {"before": before}, exposures=records.exposures())["item_id"].to_pylist()
-        records.log.control("graduated", dict.fromkeys(set(graduates) - set(records.log.controls("graduated")), True))
+        graduates = {item_id for item_id, count in positives_by_item(records).items() if count >= before}
+        records.log.control("graduated", dict.fromkeys(graduates - set(records.log.controls("graduated")), before))
     if not provisional and facts.get("graduation") != policy.graduation:
         records.log.control("facts", {"graduation": policy.graduation})
     return policy
+
+
+def review_graduates(records: Records) -> None:
+    """After an answer has changed the counts, keep each recorded graduation only if its old threshold is still met."""
+    needed = {control.key: control.value for control in records.log.trail("graduated") if control.value}
+    marked, positives = records.log.controls("graduated"), positives_by_item(records)
+    due = {item_id: count if positives.get(item_id, 0) >= count else None for item_id, count in needed.items()}
+    records.log.control("graduated", {item_id: count for item_id, count in due.items() if count != marked.get(item_id)})
+
+
+def positives_by_item(records: Records) -> dict[str, int]:
+    counts = query("SELECT item_id, count(*) FROM exposures WHERE positive GROUP BY 1", exposures=records.exposures())
+    return dict(zip(*counts.to_pydict().values(), strict=True))

@@ -1,6 +1,6 @@
 """Settings of the data checks."""
 
-from pydantic import NonNegativeInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from firstlight.settings.section import Section, Share
 
@@ -12,5 +12,11 @@ class CheckSettings(Section):
     """This many events on unknown items never stop a run, however small the log."""
     max_dwell_mismatch_share: Share = 0.25
     """A run stops when more than this share of recent clicks disagree with `events.has_dwell`."""
+    max_lag_minutes: PositiveFloat = 60
+    """A run stops when the newest event is older than this, unless earlier days were as quiet."""
+    max_user_events_per_hour: PositiveInt = 300
+    """A run stops when one user has more events than this in an hour, and five times the usual busiest user's."""
+    runs_kept: NonNegativeInt = 48
+    """How many runs keep their sample rows and Data Docs."""
     warn_only: tuple[str, ...] = ()
     """Names of blocking checks that should only warn."""
