@@ -9,9 +9,10 @@ import pytest
 from firstlight.data.records import merge_exposures
 from firstlight.features.dataset import build_dataset, join_unversioned
 from firstlight.features.history import history
-from firstlight.runtime.towers import Towers
+from firstlight.runtime.towers import load_towers
 from firstlight.schema import DAY, SCHEMAS, conform, key_of, moment
 from firstlight.settings import Settings
+from firstlight.settings.page import GENERATORS
 
 START = 1_750_000_000.0
 TOPICS = 4
@@ -23,7 +24,8 @@ class World:
     start, end = START, START + 4 * DAY
     settings = Settings(
         features={"item_categorical": ["mood"], "item_numeric": ["price"], "user_numeric": ["age"]},
-        **{kind: {"dim": 16, "epochs": 3} for kind in ("two_tower", "realtime", "ranker")},
+        **{kind: {"dim": 16, "epochs": 3} for kind in ("two_tower", "realtime", "ranker", "softmax")},
+        **{kind: {"dim": 6, "l2": 1.0} for kind in ("wals", "sgd_mf")},
     )
 
     def __init__(self):
@@ -57,6 +59,7 @@ class World:
                 "item_id": f"i{n}",
                 "published_at": moment(START - DAY),
                 "provider_id": f"p{n % 13}",
+                "language": f"l{n % TOPICS}",
                 "topics": [f"t{n % TOPICS}"],
                 "title": f"Clip {n % 7} 猫の動画",
                 "duration_s": 10.0 + n % 11,
@@ -96,12 +99,12 @@ def fit(world, tmp_path_factory):
 
         folder = tmp_path_factory.mktemp(kind)
         train(kind, dataset or world.dataset(), settings, folder, warm)
-        return folder, Towers(folder)
+        return folder, load_towers(folder)
 
     return fit
 
 
-@pytest.fixture(scope="session", params=["two_tower", "realtime", "ranker"])
+@pytest.fixture(scope="session", params=["two_tower", "realtime", "ranker", *GENERATORS])
 def kind(request):
     return request.param
 

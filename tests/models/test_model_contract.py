@@ -11,9 +11,15 @@ import pytest
 from firstlight.errors import FirstlightError, InputError
 from firstlight.features.encoder import Encoder
 from firstlight.features.history import ENTRY, history, is_positive
-from firstlight.runtime.towers import Towers
+from firstlight.runtime.towers import Towers, load_towers
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def neural(trained):
+    if not isinstance(trained[1], Towers):
+        pytest.skip("this is about Keras towers and their batches")
 
 
 def batches_for(folder, dataset, world):
@@ -40,7 +46,8 @@ def test_an_empty_history_falls_back_on_the_profile(trained, world):
     items, empty = towers.embed_items(world.items)[160:], no_history(towers, world.end)
     assert np.ptp(items @ towers.embed_user({}, *empty)) > 0
     assert np.isfinite(towers.embed_user({"country": "new", "extras": [("age", "old")]}, *empty)).all()
-    queries = np.array([towers.embed_user({"country": f"c{topic}", "extras": None}, *empty) for topic in range(4)])
+    profiles = [{"country": f"c{topic}", "language": f"l{topic}", "extras": None} for topic in range(4)]
+    queries = np.array([towers.embed_user(profile, *empty) for profile in profiles])
     topics = items.reshape(-1, 4, towers.dim).mean(axis=0)
     assert ((topics - topics.mean(axis=0)) @ queries.T).argmax(axis=1).tolist() == [0, 1, 2, 3]
 
@@ -53,7 +60,9 @@ def test_embeds_no_items_and_items_that_it_knows_nothing_about(trained, world):
     bare = world.table([{"item_id": "bare"}, {"item_id": "odd", **odd}, {"item_id": "x", "embedding": [1]}], "items")
     vectors = towers.embed_items(bare)
     assert vectors.dtype == np.float32
-    np.testing.assert_allclose(np.linalg.norm(vectors[:, :-1], axis=1), 1, atol=1e-4)
+    assert np.isfinite(vectors).all() and vectors.any(axis=1).all()
+    if isinstance(towers, Towers):
+        np.testing.assert_allclose(np.linalg.norm(vectors[:, :-1], axis=1), 1, atol=1e-4)
     assert not towers.knows(bare["key"].to_numpy()).any()
 
 
@@ -71,7 +80,7 @@ def test_an_unknown_item_in_a_history_changes_nothing(trained, world):
     np.testing.assert_allclose(towers.embed_user(profile, entries, positions, vectors, now), without, atol=1e-4)
 
 
-def test_the_saved_keras_towers_on_a_training_batch_agree_with_serving(trained, world):
+def test_the_saved_keras_towers_on_a_training_batch_agree_with_serving(trained, neural, world):
     import keras
     import tensorflow as tf
 
@@ -93,7 +102,7 @@ def test_the_saved_keras_towers_on_a_training_batch_agree_with_serving(trained, 
         np.testing.assert_allclose(vectors[int(entry["item"])], target, atol=1e-4)
 
 
-def test_nothing_from_an_exposures_time_or_later_reaches_its_row(trained, world):
+def test_nothing_from_an_exposures_time_or_later_reaches_its_row(trained, neural, world):
     cut = world.start + 48 * 3_600
 
     def rows_at_cut(events):
@@ -130,19 +139,20 @@ def test_a_seed_repeats_a_run_whatever_ran_between(trained, kind, fit, world):
         return towers.embed_user(*world.request(towers, world.dataset(), 3))
 
     reseeded = fit(kind, settings=world.settings.model_copy(update={"seed": 1}))[1]
-    assert not np.allclose(vector(reseeded), vector(trained[1]))
+    assert np.allclose(vector(reseeded), vector(trained[1])) == (kind == "content")
     np.testing.assert_allclose(vector(fit(kind)[1]), vector(trained[1]), atol=1e-5)
 
 
 def test_serves_from_a_copy_without_tensorflow_and_refuses_a_newer_format(trained, kind, tmp_path):
     copy = shutil.copytree(trained[0], tmp_path / "copy", ignore=shutil.ignore_patterns("keras"))
-    script = "import sys; from firstlight.runtime.towers import Towers; print(Towers(sys.argv[1]).kind, *sys.modules)"
+    script = "import sys, pathlib, firstlight.runtime.towers as t; print(t.load_towers(pathlib.Path(sys.argv[1])).kind)"
+    script += "; print(*sys.modules)"
     words = subprocess.run([sys.executable, "-c", script, copy], capture_output=True, text=True).stdout.split()
     assert words[0] == kind
-    assert not {"tensorflow", "keras", "firstlight.models"} & set(words)
+    assert not {"tensorflow", "keras", "implicit", "firstlight.models"} & set(words)
     (copy / "model.json").write_text(json.dumps({"format": 99}))
     with pytest.raises(FirstlightError, match="format 99"):
-        Towers(copy)
+        load_towers(copy)
 
 
 @pytest.mark.parametrize("count", [1, 5])
@@ -153,6 +163,8 @@ def test_a_tiny_log_trains(kind, fit, world, count):
 
 
 def test_says_why_there_is_nothing_to_learn_from(kind, fit, world):
+    if kind == "content":
+        pytest.skip("it learns nothing")
     with pytest.raises(InputError, match="good_click_s"):
         fit(kind, world.dataset([world.event(0, 0, world.start, dwell=2)]))
     with pytest.raises(InputError, match="unknown"):

@@ -19,6 +19,7 @@ _REACTION = np.array(
 )
 HISTORY_BUCKETS = (len(REACTIONS), len(_DWELL_EDGES) + 1, len(_GAP_EDGES) + 1, int(_POSITION.max()) + 1)
 AGE_BUCKETS = len(_AGE_EDGES) + 1
+PLACE_BUCKETS = int(_POSITION.max()) + 2
 EVIDENCE_WIDTH = 4
 
 
@@ -34,6 +35,12 @@ def history_buckets(entries: Array, positions: Array, now: float | Array) -> Arr
 
 def age_buckets(published: Array, now: float) -> Array:
     return np.asarray(_AGE_EDGES.searchsorted(now - published), np.int32)
+
+
+def place_buckets(positions: Array) -> Array:
+    """Where on the page each item was shown. The last bucket is for NaN, which means unknown."""
+    known = _POSITION.take(np.nan_to_num(positions).astype(int), mode="clip")
+    return np.where(np.isnan(positions), PLACE_BUCKETS - 1, known).astype(np.int32)
 
 
 def evidence(positives: Array, trials: Array) -> Array:

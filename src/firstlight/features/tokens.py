@@ -113,6 +113,18 @@ def item_tokens(items: pa.Table, features: FeatureSettings, edges: Edges, ids: b
     return key[first], field[first], owner[first]
 
 
+def group_tokens(items: pa.Table) -> tuple[Array, Array]:
+    """Each item's category; or with none, its topics; or with neither, `any`. Flat: keys, and each one's item row."""
+    no_numbers: Edges = {"duration_s": [], "avg_rating": []}
+    keys, fields, owner = item_tokens(items, FeatureSettings(), no_numbers, ids=False)
+    preference = np.zeros(len(FIELDS), int)
+    preference[[FIELDS.index(name) for name in ("any", "topics", "category")]] = 1, 2, 3
+    best = np.zeros(len(items), int)
+    np.maximum.at(best, owner, preference[fields])
+    chosen = preference[fields] == best[owner]
+    return keys[chosen], owner[chosen]
+
+
 def profile_tokens(profile: Mapping[str, Any], features: FeatureSettings, edges: Edges) -> list[int]:
     """One token for each of a user's features. A missing value is the empty one."""
     extras = dict(profile.get("extras") or ())

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from firstlight.features.buckets import evidence, history_buckets
+from firstlight.features.buckets import evidence, history_buckets, place_buckets
 from firstlight.features.dataset import Dataset
 from firstlight.features.encoder import EncodedItems, Encoder, Inputs
 from firstlight.features.history import is_positive
@@ -63,7 +63,7 @@ class Batches:
             return
         # Popularity is replayed in time order, and a batch reads it as it was before its first example.
         examples = examples[np.argsort(self.entries["time"][examples], kind="stable")]
-        times, ids, counted = self.entries["time"][examples], self.items.ids[self.dataset.item_row[examples]], 0
+        (ids, times), counted = self.positives(examples), 0
         for rows in np.array_split(examples, -(-len(examples) // size)):
             start, end = self.entries["time"][rows[[0, -1]]]
             earlier = times.searchsorted(start)
@@ -71,6 +71,11 @@ class Batches:
             counted = earlier
             proposal = _proposal(trend.counts[self.items.ids, 2], pool & (self.items.published <= end))
             yield self.batch(rows, proposal, trend, training)
+
+    def positives(self, examples: Array) -> tuple[Array, Array]:
+        """The ID row and the time of each positive, as a trend counts them."""
+        rows = examples[is_positive(self.entries["flags"][examples])]
+        return self.items.ids[self.dataset.item_row[rows]], self.entries["time"][rows]
 
     def batch(self, rows: Array, proposal: Array, trend: Trend, training: bool) -> Batch:
         """The batch for some exposures. In training, parts of items and of long histories are left out at random."""
@@ -142,6 +147,7 @@ class Batches:
             "pair_user": np.append(place, place[sampled]),
             "pair_item": targets[shown],
             "evidence": self._evidence[rows[shown]],
+            "place": self._places[rows[shown]],
             "good_click": np.append(is_positive(self.entries["flags"][rows]), zeros),
             "dwell": np.append(self.dwell[rows], zeros),
         }
@@ -149,6 +155,10 @@ class Batches:
     @cached_property
     def _evidence(self) -> Array:
         return evidence(*evidence_before(self.dataset))
+
+    @cached_property
+    def _places(self) -> Array:
+        return place_buckets(self.dataset.exposures["position"].to_numpy().astype(float))
 
     @cached_property
     def dwell(self) -> Array:

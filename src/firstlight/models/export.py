@@ -63,7 +63,8 @@ def _signature(learner: Learner, side: str) -> dict[str, tuple[tuple[int | None,
 
 def _weights(learner: Learner, side: str) -> Tensors:
     networks = learner.networks[:1] if side == "item" else learner.networks[1:]
-    return {f"{net.name}_{number}": weight for net in networks for number, weight in enumerate(net.weights)}
+    weights = {f"{net.name}_{number}": weight for net in networks for number, weight in enumerate(net.weights)}
+    return {name: weight for name, weight in weights.items() if weight is not learner.head.places}
 
 
 @lru_cache(maxsize=16)

@@ -29,6 +29,8 @@ class Shape:
     embedding_width: int
     ids: bool
     ranks: bool
+    deep: bool = False
+    hard_negatives: int = 0
 
 
 class Table:
@@ -49,7 +51,7 @@ class Learner:
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
         self.item = ItemTower(shape.dim, shape.embedding_width, shape.ids)
-        self.query = QueryTower(shape.ids)
+        self.query = QueryTower(shape.ids, shape.dim * shape.deep)
         self.head = RankerHead(shape.dim)
         self.networks = [self.item, self.query, *([self.head] if shape.ranks else [])]
         self.tables = {side: Table(shape.dim - 1) for side in SIDES}
@@ -112,9 +114,9 @@ class Learner:
         with tf.GradientTape() as tape:
             tape.watch(rows)
             users, items = self._vectors(batch, rows)
-            loss = reported = sampled_softmax(users, items, labels)
+            loss = reported = sampled_softmax(users, items, labels, self.shape.hard_negatives)
             if self.shape.ranks:
-                logits = self._ranking_logits(users, items, labels)
+                logits = self._ranking_logits(users, items, labels) + self.head.position_bias(labels["place"])
                 reported = click_and_dwell(logits, labels["good_click"], labels["dwell"], tf.exp(self.head.base[1]))
                 loss += reported
             loss /= _EXAMPLES_PER_STEP

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from firstlight.features.buckets import AGE_BUCKETS, EVIDENCE_WIDTH, HISTORY_BUCKETS, REACTIONS
+from firstlight.features.buckets import AGE_BUCKETS, EVIDENCE_WIDTH, HISTORY_BUCKETS, PLACE_BUCKETS, REACTIONS
 from firstlight.features.trend import POPULARITY_WIDTH
 
 Tensor = Any
@@ -20,6 +20,8 @@ _HIDDEN = 64
 _TEMPERATURE = 0.2
 # The most that a profile counts beside a history. Unbounded, it learns popularity and gives everyone the same items.
 _PROFILE_WEIGHT = 0.25
+# The deep query tower's network learns faster than the embeddings under it, and must not outrun them.
+_CORRECTION_WEIGHT = 0.1
 # An item's own embedding starts about as heavy as one token.
 _EMBEDDING_WEIGHT = 0.2
 # Each reaction's first attention logit and sign, which a small log has too few steps to find.
@@ -95,10 +97,19 @@ class ItemTower(_Network):
 
 @keras.saving.register_keras_serializable("firstlight")
 class QueryTower(_Network):
-    """Attention over a user's history, joined with their features. With `ids`, it learns its own temperature."""
+    """Attention over a user's history, joined with their features. With `ids`, it learns its own temperature.
 
-    def __init__(self, ids: bool, name: str = "query_tower") -> None:
-        super().__init__(ids=ids, name=name)
+    With `deep`, the width of its vectors, a ReLU network corrects the result. It reads the history, the profile, and
+    as dense features how many entries the user has of each reaction, dwell and time gap.
+    """
+
+    def __init__(self, ids: bool, deep: int = 0, name: str = "query_tower") -> None:
+        super().__init__(ids=ids, deep=deep, name=name)
+        self.deep = deep
+        if deep:
+            self.hidden = self.dense(2 * (deep - 1) + sum(HISTORY_BUCKETS), 2 * _HIDDEN, seed=6, activation="relu")
+            self.narrow = self.dense(2 * _HIDDEN, _HIDDEN, seed=7, activation="relu")
+            self.correction = self.dense(_HIDDEN, deep - 1, seed=None)
         # One table holds a logit for each reaction, dwell, gap and position.
         logits, signs = zip(*(_REACTION_PRIORS[name] for name in REACTIONS), strict=True)
         self.attention = self.constant("attention", np.pad(logits, (0, sum(HISTORY_BUCKETS[1:]))))
@@ -117,10 +128,26 @@ class QueryTower(_Network):
         else:
             summed = tf.expand_dims(weights, 0) @ inputs["vectors"]
         profile = tf.reduce_sum(tf.gather(inputs["table"], inputs["profile"]), axis=1)
-        taste = _unit(_unit(summed[:, :-1]) + _PROFILE_WEIGHT * _unit(profile, softness=0.1))
+        watched, profile = _unit(summed[:, :-1]), _unit(profile, softness=0.1)
+        taste = _unit(watched + _PROFILE_WEIGHT * profile)
+        if self.deep:
+            features = tf.concat([watched, profile, _activity(inputs, starts)], axis=1)
+            taste += _CORRECTION_WEIGHT * self.correction(self.narrow(self.hidden(features)))
         if self.sharpness is not None:
             taste *= tf.exp(self.sharpness)
         return tf.pad(taste / _TEMPERATURE, [[0, 0], [0, 1]], constant_values=1.0)
+
+
+def _activity(inputs: Tensors, starts: Tensor) -> Tensor:
+    """For each user, the log of the number of their entries in each bucket."""
+    marks = tf.reduce_sum(tf.gather(tf.eye(sum(HISTORY_BUCKETS)), inputs["buckets"] + starts), axis=0)
+    if "owner" in inputs:
+        users = tf.shape(inputs["profile"])[0]
+        counts = tf.math.unsorted_segment_sum(marks * inputs["counts"][:, None], inputs["owner"], users)
+    else:
+        # An unknown item, whose vector is zero, counts for nothing here either.
+        counts = tf.expand_dims(tf.sign(tf.reduce_sum(tf.abs(inputs["vectors"]), axis=1)), 0) @ marks
+    return tf.math.log(1 + counts) / 5
 
 
 @keras.saving.register_keras_serializable("firstlight")
@@ -137,10 +164,17 @@ class RankerHead(_Network):
         self.deep = self.dense(_HIDDEN // 2, 2, seed=None)
         self.wide = self.dense(1 + EVIDENCE_WIDTH, 2, seed=None, use_bias=False)
         self.base = self.add_weight((2,), "zeros", trainable=False, name="base")
+        self.places = self.constant("places", np.zeros((PLACE_BUCKETS, 2)))
         self.built = True
 
+    def position_bias(self, places: Tensor) -> Tensor:
+        """What an item's place on the page adds to both outputs. Only training adds it, so serving is free of it."""
+        # The 3 lets it settle within a short run, before the other weights explain it away.
+        return 3 * _lookup(self.places, places)
+
     def call(self, inputs: Tensors) -> Tensor:
-        user, item = inputs["user"], inputs["candidates"]
+        # An item's bias says how often it is chosen, not how well it suits, and in the slot it would be a day old.
+        user, item = inputs["user"], tf.pad(inputs["candidates"][:, :-1], [[0, 0], [0, 1]])
         affinity = tf.reduce_sum((user * item)[:, :-1], axis=1, keepdims=True)
         match = tf.concat([affinity, inputs["evidence"]], axis=1)
         joined = self.from_user(user * _TEMPERATURE) + self.from_item(item) + self.from_both(user * item)

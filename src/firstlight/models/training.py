@@ -14,14 +14,16 @@ from firstlight.features.dataset import Dataset
 from firstlight.features.history import is_positive
 from firstlight.models.batches import Batches
 from firstlight.models.export import export
+from firstlight.models.factorisation import factorise, write_content
 from firstlight.models.learner import Learner, Shape, learner_for
 from firstlight.models.vocabulary import Checkpoint, build_encoder, choose_ids, describe, initial_tables
 from firstlight.schema import Array
 from firstlight.settings import Settings
+from firstlight.settings.page import GENERATORS
 
 logger = logging.getLogger(__name__)
 
-KINDS = ("two_tower", "realtime", "ranker")
+KINDS = ("two_tower", "realtime", "ranker", *GENERATORS)
 _HELD_OUT_SHARE, _MIN_HELD_OUT_ITEMS, _MAX_HELD_OUT_EXAMPLES = 0.1, 10, 20_000
 # An epoch must cut the held-out loss by this share to be worth another.
 _MIN_GAIN = 0.005
@@ -38,6 +40,16 @@ def train(kind: str, dataset: Dataset, settings: Settings, out: Path, warm: Path
     With `warm`, an earlier version's folder, make one pass from where that version stopped.
     """
     started = time.perf_counter()
+    if kind == "content":
+        metrics = write_content(dataset, settings, out)
+    elif kind in ("wals", "sgd_mf"):
+        metrics = factorise(kind, dataset, _examples(kind, dataset, settings), settings, out)
+    else:
+        metrics = _train_towers(kind, dataset, settings, out, warm)
+    return {name: float(value) for name, value in metrics.items()} | {"seconds": time.perf_counter() - started}
+
+
+def _train_towers(kind: str, dataset: Dataset, settings: Settings, out: Path, warm: Path | None) -> dict[str, float]:
     examples = _examples(kind, dataset, settings)
     checkpoint = Checkpoint.load(warm) if warm else None
     if checkpoint and checkpoint.encoder.card.kind != kind:
@@ -46,7 +58,8 @@ def train(kind: str, dataset: Dataset, settings: Settings, out: Path, warm: Path
     ids, referred_at = choose_ids(dataset, examples, settings, checkpoint) if card.ids else np.zeros((2, 0), np.uint64)
     section = getattr(settings, kind)
     with _one_run:
-        learner = learner_for(Shape(card.dim, card.embedding_width, card.ids, ranks=kind == "ranker"))
+        hard = getattr(section, "hard_negatives", 0)
+        learner = learner_for(Shape(card.dim, card.embedding_width, card.ids, kind == "ranker", kind == "softmax", hard))
 
         def start(idf_power: float) -> _Run:
             weighted = card.model_copy(update={"idf_power": idf_power})
@@ -60,16 +73,14 @@ def train(kind: str, dataset: Dataset, settings: Settings, out: Path, warm: Path
         run = start(_choose_idf_power(start) if idf_power == "auto" else idf_power)
         metrics, batches = run.fit(), run.batches
         encoder, items = batches.encoder, batches.items
-        counted = examples if card.ids else examples[:0]
-        encoder.trend.add(items.ids[dataset.item_row[counted]], batches.entries["time"][counted], card.at)
+        encoder.trend.add(*batches.positives(examples if card.ids else examples[:0]), card.at)
         out.mkdir(parents=True, exist_ok=True)
         export(learner, encoder, items, out)
         learner.save(out / "keras")
     np.save(out / "keras" / "referred_at.npy", referred_at)
     encoder.save(out)
     metrics |= {"examples": len(examples), "tokens": len(encoder.tokens) - len(ids), "ids": len(ids)}
-    metrics["idf_power"] = encoder.card.idf_power
-    return {name: float(value) for name, value in metrics.items()} | {"seconds": time.perf_counter() - started}
+    return metrics | {"idf_power": encoder.card.idf_power}
 
 
 def _examples(kind: str, dataset: Dataset, settings: Settings) -> Array:
@@ -127,7 +138,8 @@ class _Run:
         examples, pool, held, warm = self.examples, self.pool, self.held, self.warm
         card, epochs = self.batches.encoder.card, self.batches.settings.epochs
         metrics: dict[str, float] = {}
-        if warm or card.kind == "realtime" or epochs == 1 or not held.any():
+        # Held-out items cannot judge a model that leans on IDs.
+        if warm or (card.ids and card.kind != "two_tower") or epochs == 1 or not held.any():
             metrics["epochs"] = 1 if warm else epochs
             for _ in range(int(metrics["epochs"]) - 1):
                 self._epoch(examples, pool)

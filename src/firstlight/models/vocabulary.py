@@ -41,7 +41,7 @@ def describe(kind: str, dataset: Dataset, settings: Settings, warm: Checkpoint |
         kind=kind,
         dim=getattr(settings, kind).dim,
         at=dataset.at,
-        ids=kind == "realtime" or (kind == "two_tower" and settings.two_tower.item_id_and_popularity),
+        ids=_reads_ids(kind, settings),
         embedding_width=int(np.bincount(lengths[lengths > 0], minlength=2)[1:].argmax()) + 1,
         features=features,
         item_edges={name: quantile_edges(values) for name, values in item_numbers(dataset.catalogue, features).items()},
@@ -54,6 +54,11 @@ def describe(kind: str, dataset: Dataset, settings: Settings, warm: Checkpoint |
         card.item_edges |= {name: edges for name, edges in old.item_edges.items() if edges}
         card.user_edges |= {name: edges for name, edges in old.user_edges.items() if edges}
     return card
+
+
+def _reads_ids(kind: str, settings: Settings) -> bool:
+    chosen = getattr(getattr(settings, kind), "item_id_and_popularity", kind in ("realtime", "softmax"))
+    return bool(settings.page.generators if chosen == "auto" else chosen)
 
 
 def choose_ids(dataset: Dataset, examples: Array, settings: Settings, warm: Checkpoint | None) -> tuple[Array, Array]:

@@ -8,11 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from firstlight.features.history import is_positive, pack
+from firstlight.features.trend import LiveTrend
 from firstlight.funnel.inputs import ITEM
 from firstlight.runtime.keymap import KeyMap, grown
 from firstlight.schema import Array, key_of, seconds
 
 _COUNTED = 128  # a ledger flag, beside those of `history`
+_TOPICS = 4
 
 
 class Codes(dict[Any, int]):
@@ -30,6 +32,10 @@ class ItemState:
         self.ids: list[str] = []
         self.providers, self.languages, self.categories, self.regions = Codes(), Codes(), Codes(), Codes()
         self.embedding_length: int | None = None
+        self.recounts = 0
+        # What only the main list reads stays out of the table, whose records the slot copies on every request.
+        self.trend, self.topics, self._topic_codes = LiveTrend(), np.zeros((1, _TOPICS), np.int32), Codes()
+        self.revision = 0
         self._table = np.zeros(0, ITEM)
         self._rows = KeyMap(np.int64, missing=-1)
         # What each exposure has already added to the counts, so that repeats and late halves count once.
@@ -67,6 +73,11 @@ class ItemState:
         regions = (names and frozenset(map(str.upper, names)) for names in items["regions"].to_pylist())
         table["regions"][rows] = self.regions.encode(regions)
         self.embedding_length = self.embedding_length or pc.max(pc.list_value_length(items["embedding"])).as_py()
+        topics = pc.list_slice(items["topics"].fill_null([]), 0, _TOPICS, return_fixed_size_list=True)
+        coded = pc.list_flatten(topics).combine_chunks().fill_null("").dictionary_encode()
+        codes = np.array(self._topic_codes.encode(coded.dictionary.to_pylist()), np.int32)
+        self.topics[rows] = codes[coded.indices.to_numpy()].reshape(-1, _TOPICS)
+        self.revision += 1
 
     def admitting(self, region: str | None) -> Array | None:
         """The codes of the region sets that admit a request. With no region, only unrestricted items do."""
@@ -78,6 +89,7 @@ class ItemState:
         """Set `hidden` or `graduated` by item ID, even for an item that is yet to arrive."""
         rows = self._admit(np.array([key_of(item_id) for item_id in values], np.uint64), pa.array(values, pa.string()))
         self._table[field][rows] = [bool(value) for value in values.values()]
+        self.revision += 1
 
     def count(self, exposures: pa.Table) -> None:
         """Add exposures to the counts. One that was counted before only adds what is new about it."""
@@ -90,12 +102,24 @@ class ItemState:
         new = before == 0
         for field in ("impressions", "pending"):
             np.add.at(self._table[field], rows[new], 1)
-        np.add.at(self._table["positives"], rows[is_positive(after) & ~is_positive(before)], 1)
+        positive = is_positive(after) & ~is_positive(before)
+        np.add.at(self._table["positives"], rows[positive], 1)
+        self.trend.add(rows[positive], entries["time"][positive])
         if new.any():
             self._pending.append((entries["time"][new], rows[new]))
         if (newest_click := pc.max(exposures["clicked_at"]).value) is not None:
             self._settled_until = max(self._settled_until, newest_click / 1e6 - self._feedback_delay_s)
         self._settle()
+
+    def recount(self, exposures: pa.Table) -> None:
+        """Forget every count, and start again from these exposures."""
+        for field in ("impressions", "pending", "positives"):
+            self._table[field] = 0
+        self._ledger, self._pending, self._settled_until = KeyMap(np.uint8, missing=0), [], -np.inf
+        self.trend = LiveTrend()
+        self.trend = LiveTrend()
+        self.recounts += 1
+        self.count(exposures)
 
     def _settle(self) -> None:
         """Clicks show how far feedback has got: an impression older than the newest one has had its chance."""
@@ -116,6 +140,7 @@ class ItemState:
             new, first, inverse = np.unique(keys[unknown], return_index=True, return_inverse=True)
             added = len(self.ids) + np.arange(len(new))
             self._table = grown(self._table, len(self.ids) + len(new))
+            self.topics = grown(self.topics, len(self.ids) + len(new))
             self._table["key"][added] = new
             self._table["published"][added] = self._table["expires"][added] = np.inf
             self._table["valid_from"][added] = -np.inf

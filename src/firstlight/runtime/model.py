@@ -1,6 +1,7 @@
 """One model version, loaded: its towers, every item's vector, and its index."""
 
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,8 @@ from firstlight.funnel.bandit import trials
 from firstlight.index import ExactIndex, Index, load_index
 from firstlight.runtime.items import ItemState
 from firstlight.runtime.keymap import grown
-from firstlight.runtime.towers import Towers
+from firstlight.runtime.spaces import Space
+from firstlight.runtime.towers import Towers, load_towers
 from firstlight.schema import Array, seconds
 
 # Beside an index: which version of which item each of its rows holds.
@@ -20,7 +22,7 @@ INDEXED = np.dtype([("key", "<u8"), ("valid_from", "<f8")])
 class Model:
     """Its arrays run parallel to the rows of one `ItemState`."""
 
-    def __init__(self, towers: Towers, version: str) -> None:
+    def __init__(self, towers: Towers | Space, version: str) -> None:
         self.towers, self.version = towers, version
         self.vectors = np.zeros((1, towers.dim), np.float32)
         self.learned = np.zeros(1, bool)
@@ -29,7 +31,7 @@ class Model:
 
     @classmethod
     def load(cls, folder: Path, version: str) -> "Model":
-        model = cls(Towers(folder), version)
+        model = cls(load_towers(folder), version)
         if (folder / "index").is_dir():
             index = load_index(folder / "index")
             # A small corpus is searched exactly, over the items that are eligible now rather than at the build.
@@ -64,7 +66,7 @@ class Model:
         if self.towers.kind == "ranker":
             past = self.vectors.take(history_rows, axis=0)
             evidence = items["positives"], trials(items)
-            good_click, dwell = self.towers.rank(user.profile, *user.history, past, now, candidates, *evidence)
+            good_click, dwell = cast(Towers, self.towers).rank(user.profile, *user.history, past, now, candidates, *evidence)
             scores = good_click ** (1 - dwell_weight) * dwell**dwell_weight
         else:
             scores = candidates @ self.query(user, history_rows, now)

@@ -1,5 +1,6 @@
 """A trained model's towers, run by onnxruntime."""
 
+import json
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
@@ -9,9 +10,10 @@ import numpy as np
 import onnxruntime
 import pyarrow as pa
 
-from firstlight.features.buckets import evidence, history_buckets
+from firstlight.features.buckets import age_buckets, evidence, history_buckets
 from firstlight.features.encoder import Encoder, Inputs, find
 from firstlight.features.tokens import PROFILE
+from firstlight.runtime.spaces import Content, Factors, Space
 from firstlight.schema import Array
 
 # Items tokenised at once, and items padded to one length for a call of the item tower.
@@ -77,9 +79,25 @@ class Towers:
         good_click, dwell = self._query.run(["good_click", "dwell"], inputs)
         return good_click, dwell
 
+    def bias(self, popularity: Array, published: Array, now: float) -> Array | None:
+        """The last coordinate that items would have with this popularity, at their present age, if it is learned."""
+        if not self._encoder.card.ids:
+            return None
+        blank = np.zeros((len(published), 1), np.float32)
+        inputs = {"tokens": blank.astype(np.int32), "weights": blank, "popularity": popularity}
+        inputs |= {"embedding": blank.repeat(self._encoder.card.embedding_width, 1), "age": age_buckets(published, now)}
+        bias: Array = self._item.run(None, inputs)[0][:, -1]
+        return bias
+
     def _user(self, profile: Mapping[str, Any], entries: Array, positions: Array, vectors: Array, now: float) -> Inputs:
         rows = self._profile(*map(profile.get, PROFILE), tuple(map(tuple, profile.get("extras") or ())))
         return {"profile": rows, "buckets": history_buckets(entries, positions, now), "vectors": vectors}
+
+
+def load_towers(folder: Path) -> Towers | Space:
+    """The version in a folder, of whatever kind."""
+    kind = json.loads((folder / "model.json").read_text()).get("kind")
+    return Content(folder) if kind == "content" else Factors(folder) if kind in ("wals", "sgd_mf") else Towers(folder)
 
 
 def _candidates(vectors: Array, positives: Array, trials: Array) -> Inputs:

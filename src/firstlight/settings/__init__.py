@@ -14,6 +14,7 @@ from firstlight.errors import InputError
 from firstlight.settings.checks import CheckSettings
 from firstlight.settings.gate import GateSettings
 from firstlight.settings.models import RankerSettings, RealtimeSettings, TwoTowerSettings
+from firstlight.settings.page import ContentSettings, PageSettings, SgdSettings, SoftmaxSettings, WalsSettings
 from firstlight.settings.platform import PlatformSettings
 from firstlight.settings.slot import EventSettings, FeatureSettings, FunnelSettings, RegistrySettings, ServingSettings
 
@@ -36,6 +37,11 @@ class Settings(BaseSettings):
     two_tower: TwoTowerSettings = TwoTowerSettings()
     realtime: RealtimeSettings = RealtimeSettings()
     ranker: RankerSettings = RankerSettings()
+    page: PageSettings = PageSettings()
+    content: ContentSettings = ContentSettings()
+    wals: WalsSettings = WalsSettings()
+    sgd_mf: SgdSettings = SgdSettings()
+    softmax: SoftmaxSettings = SoftmaxSettings()
     gate: GateSettings = GateSettings()
     registry: RegistrySettings = RegistrySettings()
     serving: ServingSettings = ServingSettings()

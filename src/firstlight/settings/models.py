@@ -53,3 +53,5 @@ class RankerSettings(ModelSettings):
     """The width of an item's vector."""
     epochs: PositiveInt = 4
     """The most passes over the log. Training stops sooner when held-out items stop improving."""
+    item_id_and_popularity: bool | Literal["auto"] = "auto"
+    """Learn demand from IDs, recent popularity and age, for the main list. `auto` follows `page.generators`."""
