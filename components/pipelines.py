@@ -5,24 +5,25 @@ from typing import Any
 from kfp import dsl, kubernetes
 from kfp.dsl import Artifact, Input, PipelineTask
 
+from firstlight.settings import Settings
 from firstlight.settings.platform import PlatformSettings
 
 from . import steps
 
 
-def daily(settings: PlatformSettings) -> Any:
-    """The two-tower and then the ranker, which is judged on the two-tower that won."""
-    return _training("daily", ["two_tower", "ranker"], settings)
+def daily(settings: Settings) -> Any:
+    """The two-tower and then the ranker, which is judged on the two-tower that won; then the page's generators."""
+    return _training("daily", ["two_tower", "ranker", *settings.page.generators], settings.platform)
 
 
-def hourly(settings: PlatformSettings) -> Any:
-    return _training("hourly", ["realtime"], settings)
+def hourly(settings: Settings) -> Any:
+    return _training("hourly", ["realtime"], settings.platform)
 
 
-def index(settings: PlatformSettings) -> Any:
+def index(settings: Settings) -> Any:
     @dsl.pipeline(name="firstlight-index")
     def pipeline(at: str = "", run: str = "by-hand") -> None:
-        _place(steps.refresh_indexes(run=run, at=at), settings)
+        _place(steps.refresh_indexes(run=run, at=at), settings.platform)
 
     return pipeline
 

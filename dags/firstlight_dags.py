@@ -60,7 +60,7 @@ def training(name: str, cron: str, deadline_minutes: float) -> None:
     with dag(name, every(cron), deadline_minutes, "training"):
         before = [tasks.wait_for_marker(home, timeout)] if settings.marker else []
         before += [tasks.import_files(home)] if settings.inbox else []
-        pipeline = PipelineOperator(task_id="pipeline", home=home, pipeline=name)
+        pipeline = PipelineOperator(task_id="pipeline", home=home, pipeline=name, max_active_tis_per_dag=1)
         facts, outcome = pipeline.output, tasks.outcome(pipeline.output)
         inconclusive = tasks.gate_inconclusive(home, facts)
         chain(*before, pipeline)

@@ -1,5 +1,6 @@
 """Commands that set a home up and try it out."""
 
+from contextlib import nullcontext
 from typing import Annotated, Any
 
 import typer
@@ -14,23 +15,31 @@ app = typer.Typer()
 @app.command()
 def demo(
     seed: Annotated[int, typer.Option(min=0, help="Seeds the simulated platform.")] = 0,
+    serve: Annotated[bool, typer.Option("--serve", help="Then serve, with traffic flowing, until Ctrl-C.")] = False,
     home: HomeOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Run the whole loop on a simulated platform, in a new home: by default ./.firstlight-demo."""
+    from firstlight.simulation import time_lapse
     from firstlight.simulation.demo import demo as run_demo
+    from firstlight.simulation.demo import new_platform
 
-    report(run_demo(home, seed), as_json, _render_demo)
+    opened, world = new_platform(home, seed, time_lapse.DAYS if serve else 0)
+    with time_lapse.listen(opened) if serve else nullcontext() as listener:
+        report(run_demo(opened, world) | {"served": serve}, as_json, _render_demo)
+        if listener:
+            time_lapse.serve(opened, world, listener)
 
 
 def _render_demo(result: dict[str, Any]) -> Group:
     rows = [(name, *(f"{value:,.0f}" for value in values)) for name, values in result["figures"].items()]
+    serving = f" Serve these models with:\n  firstlight serve --home {result['home']}"
     return Group(
         *("{model} version {version}: {verdict}".format(**verdict) for verdict in result["verdicts"]),
         "",
         table(["", "Main feed alone", "With the slot"], rows, f"{result['days']} simulated days, with the same visits"),
         "",
-        f"All figures are simulated. Serve these models with:\n  firstlight serve --home {result['home']}",
+        "All figures are simulated." + ("" if result["served"] else serving),
     )
 
 

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 from firstlight.jobs.index import write_index
 from firstlight.jobs.snapshot import Snapshot
-from firstlight.runtime.engine import NOMINATORS
 
 FILES = "model"
 _CARD = "candidate.json"
@@ -35,9 +34,9 @@ def save(candidate: Candidate | None, folder: Path) -> dict[str, float]:
 
 
 def add_index(snapshot: Snapshot, folder: Path) -> dict[str, float]:
-    """Index the candidate in `folder`, if it is a nominator. Returns its metrics."""
+    """Index the candidate in `folder`, unless it is a ranker. Returns its metrics."""
     candidate = Candidate.load(folder)
-    if candidate and candidate.model in NOMINATORS:
+    if candidate and candidate.model != "ranker":
         index = write_index(snapshot, candidate.model, folder / FILES)
         candidate.metrics |= {"index_items": len(index), "index_recall": index.recall}
     return save(candidate, folder)

@@ -10,10 +10,10 @@ from firstlight.jobs.train import train, unjudged_checkpoint
 
 
 def daily(snapshot: Snapshot) -> list[dict[str, Any]]:
-    """The two-tower and then the ranker, which is judged on the two-tower that won."""
+    """The two-tower and then the ranker, which is judged on the two-tower that won; then the page's generators."""
     prepare(snapshot)
     verdicts = []
-    for model in ("two_tower", "ranker"):
+    for model in ("two_tower", "ranker", *snapshot.settings.page.generators):
         trained = train(snapshot, model)
         assert trained, "only a warm start can find nothing new"
         verdicts.append(_judge_and_promote(snapshot, model, trained["version"]))

@@ -72,7 +72,7 @@ class Stack:
         (folder / "passwords.json").touch(0o600)
         (folder / "passwords.json").write_text(json.dumps({"admin": password}))
         # These may be overridden from the environment. The rest may not: it could name someone's real Airflow.
-        tuning = {"CORE__PARALLELISM": "3", "CORE__DAGS_ARE_PAUSED_AT_CREATION": "false", "API__WORKERS": "1"}
+        tuning = {"CORE__PARALLELISM": "4", "CORE__DAGS_ARE_PAUSED_AT_CREATION": "false", "API__WORKERS": "1"}
         fixed = {
             "CORE__DAGS_FOLDER": str(self._home.path / "dags"),
             "CORE__LOAD_EXAMPLES": "false",
@@ -112,7 +112,7 @@ class Stack:
             self.processes[name] = psutil.Popen(
                 [sys.executable, "-m", *command],
                 env=os.environ | self._environment | private,
-                cwd=cwd,
+                cwd=cwd or self.logs,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,

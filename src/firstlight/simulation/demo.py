@@ -28,11 +28,14 @@ log = logging.getLogger(__name__)
 HISTORY_DAYS, SLOT_DAYS = 14, 3
 
 
-def demo(path: Path | None, seed: int) -> dict[str, Any]:
+def new_platform(path: Path | None, seed: int, days_ago: int = 0) -> tuple[Home, World]:
+    """By default the demo's story ends last midnight, so that a server started afterwards finds fresh items."""
     home = Home.create(_unused(locate(path or os.environ.get("FIRSTLIGHT_HOME") or ".firstlight-demo")))
-    # The story ends last midnight, so that a server started afterwards finds fresh items.
     today = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
-    world = World(WorldConfig(seed=seed, start=today - timedelta(days=HISTORY_DAYS + SLOT_DAYS)))
+    return home, World(WorldConfig(seed=seed, start=today - timedelta(days=HISTORY_DAYS + SLOT_DAYS + days_ago)))
+
+
+def demo(home: Home, world: World) -> dict[str, Any]:
     import_world(home, world, HISTORY_DAYS)
     snapshot = Snapshot(home)
     verdicts = pipelines.daily(snapshot) + pipelines.hourly(snapshot)
@@ -65,15 +68,9 @@ class Traffic:
     def step(self) -> Step:
         log.debug("Serving %s", f"{moment(self._world.now):%Y-%m-%d %H:%M}")
         requests = self._world.requests()
-        answers = asyncio.run(self._ask(requests))
-        step = self._world.step([answer["items"][0]["item_id"] if answer["items"] else None for answer in answers])
-        # Like any client, the platform echoes the request ID that it was given.
-        given = pa.array([answer["request_id"] for answer in answers], pa.string())
-        echoed = given.take(pc.index_in(step.events["request_id"], requests["request_id"].combine_chunks()))
+        step = show(self._world, asyncio.run(self._ask(requests)))
         self._worker.records.log.append("items", step.items)
-        self._worker.records.log.append(
-            "events", step.events.drop_columns("request_id").append_column("request_id", echoed)
-        )
+        self._worker.records.log.append("events", step.events)
         self._worker.catch_up()
         return step
 
@@ -83,6 +80,16 @@ class Traffic:
             self._now = now
             answers.append(await self._recommender.recommend(Recommend(user_id=user_id)))
         return answers
+
+
+def show(world: World, answers: list[dict[str, Any]]) -> Step:
+    """Move the world on, given the server's answer to each of its requests."""
+    asked = world.requests()["request_id"].combine_chunks()
+    items, events = world.step([answer["items"][0]["item_id"] if answer["items"] else None for answer in answers])
+    # Like any client, the platform echoes the request ID that it was given.
+    given = pa.array([answer["request_id"] for answer in answers], pa.string())
+    echoed = given.take(pc.index_in(events["request_id"], asked))
+    return Step(items, events.set_column(events.column_names.index("request_id"), "request_id", echoed))
 
 
 def _figures(steps: list[Step], home: Home) -> dict[str, float]:
