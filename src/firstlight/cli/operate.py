@@ -63,10 +63,11 @@ def _switch(home: Path | None, **changes: object) -> None:
 @app.command()
 def status(home: HomeOption = None, as_json: JsonOption = False) -> None:
     """The champions and their ages, the last verdicts and checks, and the log's lag."""
+    from firstlight.data.records import Records
     from firstlight.home import Home
-    from firstlight.jobs.status import status as status_job
+    from firstlight.runtime.status import status as read_status
 
-    report(status_job(Home.open(home)), as_json, _render_status)
+    report(read_status(Records(Home.open(home))), as_json, _render_status)
 
 
 @app.command()
@@ -80,6 +81,23 @@ def metrics(
     from firstlight.jobs.status import metrics as metrics_job
 
     report(metrics_job(open_snapshot(home, at), k), as_json, _render_metrics)
+
+
+@app.command("report")
+def report_(
+    file: Annotated[Path, typer.Option("--out", dir_okay=False, help="The file to write.")] = Path("report.html"),
+    item: Annotated[str | None, typer.Option(metavar="ID", help="Add this item's page.")] = None,
+    user: Annotated[str | None, typer.Option(metavar="ID", help="Add this user's recommendation, explained.")] = None,
+    at: AtOption = None,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write the console's views as one HTML file, which loads nothing and needs no server."""
+    from firstlight.home import Home
+    from firstlight.jobs.report import write_report
+
+    written = write_report(Home.open(home), file, at, item, user)
+    report({"report": str(written)}, as_json, "Wrote {report}".format_map)
 
 
 def _render_switch(switch: dict[str, Any]) -> str:
@@ -111,6 +129,7 @@ def _render_status(state: dict[str, Any]) -> Group:
         f"Data checks: {', '.join(checks['failed']) + ' failed' if checks['failed'] else 'passed'}."
         if checks
         else "Data checks: not run yet.",
+        *(f"Alert: {alert['message']}" for alert in state["alerts"].values()),
         f"MLflow: {state['tracking_uri']}",
     )
 

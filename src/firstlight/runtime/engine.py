@@ -101,9 +101,18 @@ class Engine:
             request.capped = np.array(sorted(code for code, count in self._recent_counts.items() if count >= allowance))
         return request
 
-    def fill(self, user: UserState, request: Request, rng: np.random.Generator) -> Fill:
+    def fill(
+        self, user: UserState, request: Request, rng: np.random.Generator, lap: Callable[[str], None] | None = None
+    ) -> Fill:
+        """`lap` is called with each stage's name as it ends, for a caller that times them."""
         bound = _ForUser(self, user, request.now, rng)
-        return self.funnel.fill(request, bound.nominators(), bound.ranker(), rng)
+        if lap is None:
+            return self.funnel.fill(request, bound.nominators(), bound.ranker(), rng)
+        fill = self.funnel.shortlist(request, bound.nominators(), rng)
+        lap("shortlist")
+        self.funnel.rank(fill, bound.ranker())
+        lap("rank")
+        return self.funnel.choose(fill, request, rng)
 
     def shortlist(self, user: UserState, request: Request, rng: np.random.Generator) -> Fill:
         """The funnel up to the ranker, for a caller that has its own."""

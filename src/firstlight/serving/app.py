@@ -19,6 +19,7 @@ from firstlight.home import Home
 from firstlight.schema import MAX_ID_LENGTH
 from firstlight.serving import bodies, items, telemetry, writes
 from firstlight.serving.experiments import add_experiments
+from firstlight.serving.gauges import Gauges
 from firstlight.serving.openapi import add_docs, takes
 from firstlight.serving.problems import on_error, parse, read_body
 from firstlight.serving.recommend import Recommender
@@ -50,6 +51,7 @@ def create_app(worker: Worker) -> FastAPI:
     add_experiments(app, worker)
     _add_operations(app, worker)
     add_docs(app, worker.keys)
+    app.add_middleware(telemetry.Observed)
     return app
 
 
@@ -115,4 +117,4 @@ def _add_operations(app: FastAPI, worker: Worker) -> None:
     def metrics(request: Request) -> Response:
         """Prometheus metrics, over all workers. Scope: `read`."""
         worker.keys.require(request, "read", page=True)
-        return Response(telemetry.exposition(), media_type=CONTENT_TYPE_LATEST)
+        return Response(telemetry.exposition(Gauges(worker)), media_type=CONTENT_TYPE_LATEST)

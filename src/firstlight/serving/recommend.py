@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,7 @@ from firstlight.funnel.slot import Fill, Funnel
 from firstlight.runtime.arms import Place
 from firstlight.runtime.engine import Engine
 from firstlight.runtime.explain import explain
-from firstlight.serving import telemetry
+from firstlight.serving import logs, telemetry
 from firstlight.serving.bodies import Context, Recommend
 from firstlight.serving.own_ranker import OwnRanker
 from firstlight.serving.worker import Worker
@@ -47,14 +46,14 @@ class Recommender:
         self._own_ranker = OwnRanker(str(serving.ranker_url), serving.ranker_timeout_s) if serving.ranker_url else None
 
     async def recommend(self, body: Recommend) -> dict[str, Any]:
-        worker, request_id = self._worker, os.urandom(12).hex()
+        worker, request_id = self._worker, logs.REQUEST_ID.get() or logs.new_request_id()
         if worker.decisions.full:
             return _withheld(request_id, "log_unavailable")
         # Shadow traffic shows nothing, so it can rehearse a launch while the slot is off.
         if not body.shadow and (reason := worker.follower.switch.withholds(body.user_id)):
             return _withheld(request_id, reason)
         # Read before the user's features, or the store could catch up between the two and neither show an item.
-        just_seen = worker.just_seen.of(body.user_id)
+        just_seen, lap = worker.just_seen.of(body.user_id), telemetry.stopwatch()
         try:
             user = worker.users.read(body.user_id)
         except Exception as error:
@@ -62,15 +61,18 @@ class Recommender:
             self._log(error, request_id)
             return _withheld(request_id, "features_unavailable")
 
+        lap("features")
         with worker.follower.lock:
             place = worker.follower.arms.of(body.user_id)
             if not place.slot:
                 return _withheld(request_id, "off_in_arm") | {"arm": place.label}
             call = self._begin(request_id, body, place, user, just_seen)
             if self._own_ranker is None:
-                return self._finish(call, call.engine.fill(user, call.request, self._rng))
+                return self._finish(call, call.engine.fill(user, call.request, self._rng, lap))
             fill = call.engine.shortlist(user, call.request, self._rng)
+        lap("shortlist")
         await self._rank_remotely(self._own_ranker, call, fill)
+        lap("rank")
         with worker.follower.lock:
             self._recheck(call, user, fill)
             return self._finish(call, call.funnel.choose(fill, call.request, self._rng))
@@ -140,6 +142,7 @@ class Recommender:
                 telemetry.SERVED.labels(pick.nominator).inc()
         if not body.shadow:
             call.engine.served(fill, call.request)
+            telemetry.count_funnel(fill, body.slots)
 
     def _log(self, error: Exception, request_id: str) -> None:
         if time.monotonic() - self._logged_error > _LOG_ERRORS_EVERY_S:

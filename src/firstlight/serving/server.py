@@ -6,9 +6,9 @@ import time
 from tempfile import TemporaryDirectory
 
 import uvicorn
-from uvicorn.config import LOGGING_CONFIG
 
 from firstlight.home import Home
+from firstlight.serving import logs
 
 log = logging.getLogger(__name__)
 
@@ -17,8 +17,10 @@ def serve(home: Home, port: int | None = None, workers: int = 1, at: float | Non
     """Serve until interrupted. With `at`, the clock starts at that time."""
     settings = home.settings.serving
     key = "$FIRSTLIGHT_API_KEY" if os.environ.get("FIRSTLIGHT_API_KEY") else home.path / "keys" / "admin"
-    log.info("Starting on http://%s:%d. The key is in %s.", settings.host, port or settings.port, key)
-    logger = {"firstlight": {"handlers": ["default"], "level": "INFO", "propagate": False}}
+    address = f"http://{settings.host}:{port or settings.port}"
+    log.info(
+        "Starting on %s. The key is in %s. The console, at %s/console, takes it as the password.", address, key, address
+    )
     with TemporaryDirectory(prefix="firstlight-") as metrics:
         # Workers are fresh processes, and get what they share through the environment.
         os.environ["FIRSTLIGHT_HOME"] = str(home.path)
@@ -34,5 +36,5 @@ def serve(home: Home, port: int | None = None, workers: int = 1, at: float | Non
             proxy_headers=False,
             server_header=False,
             timeout_worker_healthcheck=120,
-            log_config={**LOGGING_CONFIG, "loggers": LOGGING_CONFIG["loggers"] | logger},
+            log_config=logs.config(),
         )
