@@ -59,3 +59,7 @@ user_state = FeatureView(
 two_tower = FeatureService(name="two_tower", features=[item_content, user_profile, user_state])
 realtime = FeatureService(name="realtime", features=[item_content, user_profile, user_state])
 ranker = FeatureService(name="ranker", features=[item_content, user_profile, user_state])
+content = FeatureService(name="content", features=[item_content, user_profile, user_state])
+wals = FeatureService(name="wals", features=[item_content, user_profile, user_state])
+sgd_mf = FeatureService(name="sgd_mf", features=[item_content, user_profile, user_state])
+softmax = FeatureService(name="softmax", features=[item_content, user_profile, user_state])

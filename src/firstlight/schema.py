@@ -21,6 +21,8 @@ CLOCK_SKEW_S = 300.0
 
 KINDS = ("impression", "click", "dislike")
 SOURCES = ("fresh", "main")
+# The `funnel` of a decision, and the `source` of an item, that is in a page's main list.
+MAIN = "main"
 
 TIME = pa.timestamp("us", tz="UTC")
 TEXT = pa.string()

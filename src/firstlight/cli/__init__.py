@@ -8,12 +8,12 @@ import typer
 from rich.status import Status
 from rich.text import Text
 
-from firstlight.cli import data, experiments, gate, models, operate, platform, setup, simulate
+from firstlight.cli import data, experiments, gate, models, operate, page, platform, setup, simulate
 from firstlight.cli.common import HomeOption, err
 from firstlight.errors import FirstlightError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _module in (setup, data, models, gate, operate, experiments, simulate, platform):
+for _module in (setup, data, models, gate, operate, page, experiments, simulate, platform):
     app.add_typer(_module.app)
 
 

@@ -10,7 +10,8 @@ from firstlight.errors import InputError, Stopped
 
 app = typer.Typer()
 
-ModelArgument = Annotated[Literal["two_tower", "realtime", "ranker"], typer.Argument(help="The model.")]
+Model = Literal["two_tower", "realtime", "ranker", "content", "wals", "sgd_mf", "softmax"]
+ModelArgument = Annotated[Model, typer.Argument(help="The model.")]
 VersionOption = Annotated[str, typer.Option("--version", metavar="N|latest", help="A registered version.")]
 ReasonOption = Annotated[str | None, typer.Option(help="Why, for the audit trail.")]
 

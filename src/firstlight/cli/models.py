@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from firstlight.cli.common import AtOption, HomeOption, JsonOption, open_snapshot, out, report
-from firstlight.cli.gate import ModelArgument, report_verdicts
+from firstlight.cli.gate import Model, ModelArgument, report_verdicts
 from firstlight.errors import InputError
 
 app = typer.Typer()
@@ -56,7 +56,7 @@ def run(
 
 @app.command()
 def nominate(
-    model: ModelArgument,
+    model: Annotated[Literal[Model, "page"], typer.Argument(help="The model, or `page` for the whole main list.")],
     users: Annotated[Path, typer.Option(exists=True, dir_okay=False, help="User IDs, one a line.")],
     out_file: Annotated[Path, typer.Option("--out", help="A .csv, .parquet or .jsonl file to write.")],
     k: Annotated[int, typer.Option("-k", min=1, help="Items for each user.")] = 50,

@@ -19,8 +19,10 @@ LEAD_IN = 14
 
 # `again` marks what the same user did before, as another exposure; `repeat`, as the same one, which merges away.
 _MARKED = """
-WITH slots AS (SELECT user_id, item_id, min(timestamp) AS served_at FROM decisions GROUP BY ALL),
-answered AS (
+WITH slots AS (
+    SELECT user_id, item_id, min(timestamp) AS served_at FROM decisions
+    WHERE funnel IS DISTINCT FROM 'main' GROUP BY ALL
+), answered AS (
     SELECT user_id, item_id, request_id, bool_or(impression) AS counted FROM decisions GROUP BY ALL
 ), keyed AS (
     SELECT *, hash(user_id, item_id, kind, dwell_s) AS act,

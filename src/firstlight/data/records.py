@@ -21,8 +21,9 @@ WITH showings AS (
     SELECT timestamp, user_id, item_id, request_id, kind, dwell_s, rating, position, source,
            NULL AS nominator, NULL AS arm, NULL AS probability FROM events
     UNION ALL
-    SELECT timestamp, user_id, item_id, request_id, CASE WHEN impression THEN 'impression' END, NULL, NULL, NULL,
-           'fresh', nominator, arm, probability FROM decisions WHERE NOT shadow
+    SELECT timestamp, user_id, item_id, request_id, CASE WHEN impression THEN 'impression' END, NULL, NULL,
+           if(funnel = 'main', slot, NULL), if(funnel = 'main', 'main', 'fresh'),
+           nominator, arm, probability FROM decisions WHERE NOT shadow
 ), merged AS (
     SELECT user_id, item_id, request_id, min(timestamp) AS timestamp,
            count_if(kind = 'click') > 0 AS clicked, count_if(kind = 'dislike') > 0 AS disliked,

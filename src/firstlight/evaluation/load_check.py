@@ -21,6 +21,7 @@ from firstlight.runtime.engine import NOMINATORS, Engine
 from firstlight.runtime.items import ItemState
 from firstlight.runtime.model import Model
 from firstlight.schema import Array
+from firstlight.settings.page import GENERATORS
 
 TIMEOUT_S = 300
 _ITEMS, _USERS, _HISTORY, _K = 500, 100, 5, 50
@@ -55,8 +56,8 @@ def _check(folder: Path, name: str, items: pa.Table) -> dict[str, Any]:
     users = [UserState(), *(_viewer(state, now, seed) for seed in range(_USERS))]
     queries = np.array([model.query(user, state.rows(user.history[0]["item"]), now) for user in users])
     _require(np.isfinite(queries).all(), "the query tower's outputs are not all finite.")
-    _smoke(name, model, state, now)
-    recall = _recall(folder, queries) if name in NOMINATORS else None
+    _smoke("two_tower" if name in GENERATORS else name, model, state, now)
+    recall = None if name == "ranker" else _recall(folder, queries)
     return {"keras_gap": _keras_gap(folder), "index_recall": recall}
 
 

@@ -9,12 +9,21 @@ from firstlight.evaluation.holdout import Holdout
 from firstlight.evaluation.load_check import load_check
 from firstlight.evaluation.verdict import Verdict
 from firstlight.evaluation.verdict_page import verdict_page
+from firstlight.funnel.page import whole_corpus
 from firstlight.jobs.snapshot import Snapshot
 from firstlight.registry.versions import MissingFiles, Registry, holdout_share
 from firstlight.runtime import releases
 from firstlight.runtime.model import Model
+from firstlight.settings.page import GENERATORS
 
 log = logging.getLogger(__name__)
+
+# Tags that say what no replay can show. Judging a version again must not wipe them out.
+_BARRED = {
+    "rolled_back": "It was discarded by a rollback {}.",
+    "excluded_window": "It learned from a window that was excluded: {}.",
+    "canary_reject": "Real traffic rejected it. {}",
+}
 
 
 def gate(snapshot: Snapshot, model: str, version: str) -> dict[str, Any]:
@@ -24,10 +33,11 @@ def gate(snapshot: Snapshot, model: str, version: str) -> dict[str, Any]:
     log.debug("Judging %s version %s", model, version)
     verdict: dict[str, Any] = {"model": model, "version": version}
     verdict |= {"champion": current.get("version"), "reference": current.get("reference")}
+    barred = [why.format(found.tags[tag]) for tag, why in _BARRED.items() if tag in found.tags]
     try:
         with registry.download(model, version) as folder:
             verdict |= {"digest": releases.digest(folder), "load": load_check(folder, model, snapshot.catalogue)}
-            if fault := verdict["load"].get("fault"):
+            if fault := verdict["load"].get("fault") or " ".join(barred):
                 judged = Verdict(fault=fault)
             else:
                 judged = _judge(snapshot, registry, model, folder, holdout_share(found), champions)
@@ -49,7 +59,12 @@ def _judge(
             "Register it with `firstlight.jobs.own_model.register`."
         )
     records, current = snapshot.records, champions.get(model, {})
-    reference = None
+    reference, seat, policy, settings = None, model, snapshot.policy, snapshot.settings
+    champions = {name: release for name, release in champions.items() if name not in GENERATORS}
+    if model in GENERATORS:
+        # A generator is judged as the only nominator of a slot that every item is eligible for.
+        seat, policy = "two_tower", whole_corpus(policy)
+        champions, settings = {seat: current} if current else {}, settings.model_copy(update={"funnel": policy})
     try:
         loaded = {name: releases.load(records, release) for name, release in champions.items()}
         if current.get("reference") not in (None, current.get("version")):
@@ -62,5 +77,5 @@ def _judge(
             "Replace it with `firstlight promote --force`."
         )
     share = min(share, current.get("holdout_share") or 1)
-    holdout = Holdout.of(snapshot.dataset(model), snapshot.settings, tuple(records.log.controls("hidden")), share)
-    return Gate(holdout, snapshot.policy, model, loaded, reference).judge(Model.load(folder, "candidate"))
+    holdout = Holdout.of(snapshot.dataset(model), settings, tuple(records.log.controls("hidden")), share)
+    return Gate(holdout, policy, seat, loaded, reference).judge(Model.load(folder, "candidate"))

@@ -1,4 +1,4 @@
-"""Build a nominator's index, and refresh the champions'."""
+"""Build a nominator's or a generator's index, and refresh the champions'."""
 
 import logging
 import shutil
@@ -9,13 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from firstlight.evaluation.holdout import SALT
 from firstlight.index import Index, build_index
 from firstlight.jobs.promote import promotion_lock
 from firstlight.jobs.snapshot import Snapshot
 from firstlight.runtime import releases
-from firstlight.runtime.engine import NOMINATORS, Engine
+from firstlight.runtime.assignment import buckets
+from firstlight.runtime.engine import Engine
 from firstlight.runtime.model import INDEXED, Model
-from firstlight.runtime.towers import Towers
+from firstlight.runtime.page import listed
+from firstlight.runtime.spaces import Factors
+from firstlight.runtime.towers import Towers, load_towers
+from firstlight.settings.page import GENERATORS
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +30,7 @@ _TUNING_USERS = 400
 def write_index(snapshot: Snapshot, name: str, folder: Path) -> Index:
     """Index the items that the nominator in `folder` may serve, and save the index there."""
     log.debug("Indexing %s", name)
-    state, model = snapshot.state, Model(Towers(folder), "")
+    state, model = snapshot.state, Model(load_towers(folder), "")
     model.add(state, snapshot.catalogue)
     models = {name: model}
     if name == "two_tower" and (realtime := releases.champions(snapshot.records).get("realtime")):
@@ -33,7 +38,7 @@ def write_index(snapshot: Snapshot, name: str, folder: Path) -> Index:
         models["realtime"].add(state, snapshot.catalogue)
     engine = Engine(state, models, snapshot.policy)
     engine.refresh(snapshot.at)
-    rows = engine.covered(name)
+    rows = listed(state, snapshot.policy, snapshot.at) if name in GENERATORS else engine.covered(name)
 
     users = snapshot.sample_users(_TUNING_USERS)
     queries = np.array([model.query(user, state.rows(user.history[0]["item"]), snapshot.at) for user in users])
@@ -44,14 +49,16 @@ def write_index(snapshot: Snapshot, name: str, folder: Path) -> Index:
 
 
 def refresh_indexes(snapshot: Snapshot) -> dict[str, dict[str, Any]]:
-    """Give each champion nominator an index of the items that are eligible now. The towers do not change."""
+    """Give each champion an index of the items that are eligible now. The towers do not change."""
     records, results = snapshot.records, {}
     for name, release in releases.champions(records).items():
-        if name not in NOMINATORS:
+        if name == "ranker":
             continue
         with TemporaryDirectory() as scratch:
             folder = Path(scratch) / name
             shutil.copytree(releases.folder_of(records, release), folder, ignore=shutil.ignore_patterns("index"))
+            if isinstance(towers := load_towers(folder), Factors):
+                _fold_in(snapshot, towers)
             index = write_index(snapshot, name, folder)
             with promotion_lock(snapshot.home):
                 # A promotion during the build wins, and so does an index of later data.
@@ -62,3 +69,11 @@ def refresh_indexes(snapshot: Snapshot) -> dict[str, dict[str, Any]]:
                 releases.publish(records, name, folder, {**current, "index_at": snapshot.at, "indexed": time.time()})
         results[name] = {"version": release["version"], "items": len(index), "recall": index.recall}
     return results
+
+
+def _fold_in(snapshot: Snapshot, factors: Factors) -> None:
+    """Solve for the items that have had their first positives since training, from users whom the gate does not use."""
+    liked = snapshot.exposures.filter(snapshot.exposures["positive"])
+    fans = liked["user_id"].filter(~factors.knows(liked["item"].to_numpy()))
+    fans = fans.filter(buckets(SALT, fans) >= snapshot.settings.gate.holdout_share)
+    factors.fold_in_items((user.profile, user.history[0]) for user in snapshot.users(fans.to_pylist()).values())

@@ -1,26 +1,37 @@
 """One model's top k for many users, in batch."""
 
 import logging
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pyarrow as pa
 
-from firstlight.errors import InputError
+from firstlight.errors import FirstlightError, InputError
 from firstlight.features.user_state import UserState
-from firstlight.funnel.rules import among
+from firstlight.funnel.page import main_rules
+from firstlight.funnel.rules import among, passing
 from firstlight.index import ExactIndex
 from firstlight.jobs.snapshot import Snapshot
 from firstlight.runtime import releases
 from firstlight.runtime.engine import Engine
 from firstlight.runtime.model import Model
+from firstlight.runtime.page import MainRecommender
 from firstlight.schema import Array, key_of
+from firstlight.settings.page import GENERATORS
 
 log = logging.getLogger(__name__)
+
+# Given a user, the rows of their best items and the scores.
+Top = Callable[[UserState], tuple[Array, Array]]
 
 
 def nominate(
     snapshot: Snapshot, name: str, users: list[str], k: int, candidates: list[str] | None, version: str | None
 ) -> pa.Table:
+    if name == "page":
+        return main_lists(snapshot, _page_models(snapshot, version), users, k, candidates)
     return top_k(snapshot, _load(snapshot, name, version), users, k, candidates)
 
 
@@ -28,7 +39,7 @@ def top_k(snapshot: Snapshot, model: Model, users: list[str], k: int, candidates
     """`user_id`, `item_id`, `rank` and `score`, without what each user has seen."""
     state = snapshot.state
     model.add(state, snapshot.catalogue)
-    rows = _eligible(snapshot) if candidates is None else _listed(snapshot, candidates)
+    rows = _eligible(snapshot, model.towers.kind) if candidates is None else _listed(snapshot, candidates)
     keys, index = state.table["key"][rows], ExactIndex(model.vectors[rows])
 
     def top(user: UserState) -> tuple[Array, Array]:
@@ -42,8 +53,35 @@ def top_k(snapshot: Snapshot, model: Model, users: list[str], k: int, candidates
         unseen = ~among(keys[places], seen)
         return rows[places[unseen][:k]], scores[unseen][:k]
 
+    return _table(snapshot, top, users)
+
+
+def main_lists(
+    snapshot: Snapshot, models: dict[str, Model], users: list[str], k: int, candidates: list[str] | None
+) -> pa.Table:
+    """The same for the pooled, ranked and re-ranked list that a server would make from these models."""
+    state = snapshot.state
+    for model in models.values():
+        model.add(state, snapshot.catalogue)
+    rows = _eligible(snapshot, "page") if candidates is None else _listed(snapshot, candidates)
+    engine, allowed = Engine(state, models, snapshot.policy), np.isin(np.arange(len(state.ids)), rows)
+    engine.refresh(snapshot.at)
+    recommender = MainRecommender(engine, snapshot.settings.page)
+
+    def top(user: UserState) -> tuple[Array, Array]:
+        request = engine.request(user, snapshot.at)
+        request.regions = None  # `rows` has settled that
+        main = recommender.recommend(user, request, k, allowed.take)
+        if main.errors:
+            raise FirstlightError(f"The main list failed: {main.errors[0]}") from main.errors[0]
+        return np.array([pick.row for pick in main.picks], int), np.array([pick.score for pick in main.picks])
+
+    return _table(snapshot, top, users)
+
+
+def _table(snapshot: Snapshot, top: Top, users: list[str]) -> pa.Table:
     log.debug("Nominating for %s users", f"{len(users):,}")
-    states = snapshot.users(users)
+    state, states = snapshot.state, snapshot.users(users)
     found, scores = zip(*map(top, states.values()), strict=True)
     lengths = [len(items) for items in found]
     return pa.table(
@@ -56,10 +94,30 @@ def top_k(snapshot: Snapshot, model: Model, users: list[str], k: int, candidates
     )
 
 
+def _page_models(snapshot: Snapshot, version: str | None) -> dict[str, Model]:
+    """The champions, or with `latest` the newest versions."""
+    names = ["ranker", "realtime", "two_tower", *snapshot.settings.page.generators]
+    if version == "latest":
+        from firstlight.registry.versions import Registry
+
+        registry = Registry(snapshot.home)
+        names = [name for name in names if name == "content" or next(registry.versions(name), None)]
+    elif version:
+        raise InputError(f"A page has several models, so version {version} names none. Leave it out, or say `latest`.")
+    champions = releases.champions(snapshot.records)
+    return {name: _load(snapshot, name, version) for name in names if version or name in champions}
+
+
 def _load(snapshot: Snapshot, name: str, version: str | None) -> Model:
-    """The version asked for; or the champion; or, before there is one, the latest."""
+    """The version asked for; or the champion; or, before there is one, the latest. `content` needs no version."""
     if version is None and (release := releases.champions(snapshot.records).get(name)):
         return releases.load(snapshot.records, release)
+    if name == "content" and version in (None, "latest"):
+        from firstlight.models.factorisation import write_content
+
+        with TemporaryDirectory() as scratch:
+            write_content(snapshot.dataset(name), snapshot.settings, Path(scratch))
+            return Model.load(Path(scratch), "untrained")
     from firstlight.registry.versions import Registry
 
     registry = Registry(snapshot.home)
@@ -69,10 +127,13 @@ def _load(snapshot: Snapshot, name: str, version: str | None) -> Model:
         return Model.load(folder, version)
 
 
-def _eligible(snapshot: Snapshot) -> Array:
+def _eligible(snapshot: Snapshot, name: str) -> Array:
     engine = Engine(snapshot.state, {}, snapshot.policy)
+    request = engine.request(UserState(), snapshot.at)
+    if name in (*GENERATORS, "page"):
+        return passing(main_rules(snapshot.state.table, snapshot.policy, request)).nonzero()[0]
     engine.refresh(snapshot.at)
-    rows = engine.funnel.eligible(engine.funnel.servable, engine.request(UserState(), snapshot.at))
+    rows = engine.funnel.eligible(engine.funnel.servable, request)
     if not len(rows):
         raise InputError("No item is fresh and tail now. Raise funnel.max_age_days, or list items with --candidates.")
     return rows

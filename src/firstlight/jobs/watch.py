@@ -18,6 +18,7 @@ from firstlight.registry.versions import MissingFiles, Registry
 from firstlight.runtime import releases
 from firstlight.runtime.engine import NOMINATORS
 from firstlight.schema import DAY
+from firstlight.settings.page import GENERATORS
 
 MODELS = (*NOMINATORS, "ranker")
 
@@ -93,7 +94,7 @@ def _decide(records: Records, model: str, running: dict[str, Any], at: float) ->
 
 def _mend_aliases(records: Records) -> list[dict[str, Any]]:
     registry, alerts, done = Registry(records.home), records.log.controls(ALERTS), []
-    for model in MODELS:
+    for model in (*MODELS, *GENERATORS):
         key = f"alias:{model}"
         if message := reconcile(records, registry, model):
             done.append({"model": model, "action": "alias_restored", "reason": message})

@@ -80,7 +80,7 @@ def wals(matrix: sparse.csr_matrix, rows: Array, columns: Array, settings: WalsS
 def sgd(
     matrix: sparse.csr_matrix, rows: Array, columns: Array, settings: SgdSettings, random: np.random.Generator
 ) -> None:
-    """Improve the factors in place. A step samples observed pairs, and gets gravity over all pairs from Gram matrices."""
+    """Improve the factors in place. A step samples observed pairs, and gets gravity from the Gram matrices."""
     pairs, ridge = matrix.tocoo(), settings.l2 * np.eye(settings.dim, dtype=np.float32)
     squares = [np.full((len(side), 1), 1e-6, np.float32) for side in (rows, columns)]
     # Each of a vector's pairs carries an equal part of its penalties.

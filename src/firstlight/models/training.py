@@ -59,7 +59,9 @@ def _train_towers(kind: str, dataset: Dataset, settings: Settings, out: Path, wa
     section = getattr(settings, kind)
     with _one_run:
         hard = getattr(section, "hard_negatives", 0)
-        learner = learner_for(Shape(card.dim, card.embedding_width, card.ids, kind == "ranker", kind == "softmax", hard))
+        learner = learner_for(
+            Shape(card.dim, card.embedding_width, card.ids, kind == "ranker", kind == "softmax", hard)
+        )
 
         def start(idf_power: float) -> _Run:
             weighted = card.model_copy(update={"idf_power": idf_power})

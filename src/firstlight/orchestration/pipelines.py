@@ -25,7 +25,7 @@ def compile_pipeline(home: Home, pipeline: str, out: Path) -> Path:
     finally:
         sys.path.remove(str(home.path))
     out.parent.mkdir(parents=True, exist_ok=True)
-    compiler.Compiler().compile(build(home.settings.platform), str(out))
+    compiler.Compiler().compile(build(home.settings), str(out))
     return out
 
 

@@ -8,12 +8,12 @@ from mlflow.models import set_model
 from mlflow.pyfunc.model import PythonModel, PythonModelContext
 
 from firstlight.registry.signature import embed
-from firstlight.runtime.towers import Towers
+from firstlight.runtime.towers import load_towers
 
 
 class FirstlightModel(PythonModel):
     def load_context(self, context: PythonModelContext) -> None:
-        self.towers = Towers(Path(context.artifacts["model"]))
+        self.towers = load_towers(Path(context.artifacts["model"]))
 
     def predict(
         self, context: PythonModelContext, model_input: pd.DataFrame, params: dict[str, Any] | None = None

@@ -13,6 +13,7 @@ from mlflow.types.schema import Array as ListOf
 from mlflow.types.schema import DataType, Map
 
 from firstlight.features.history import ENTRY, POSITIVE, history
+from firstlight.runtime.spaces import Space
 from firstlight.runtime.towers import Towers
 from firstlight.schema import ITEMS, Array, conform, key_of
 
@@ -33,7 +34,7 @@ SIGNATURE = ModelSignature(
 )
 
 
-def embed(towers: Towers, rows: pd.DataFrame, tower: str) -> Array:
+def embed(towers: Towers | Space, rows: pd.DataFrame, tower: str) -> Array:
     """With `tower="item"`, a vector for each row.
 
     With `tower="query"`, the rows are what users just watched, oldest first, and each `user_id` gets a vector.

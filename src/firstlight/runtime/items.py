@@ -117,7 +117,6 @@ class ItemState:
             self._table[field] = 0
         self._ledger, self._pending, self._settled_until = KeyMap(np.uint8, missing=0), [], -np.inf
         self.trend = LiveTrend()
-        self.trend = LiveTrend()
         self.recounts += 1
         self.count(exposures)
 

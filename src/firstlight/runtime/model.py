@@ -66,7 +66,9 @@ class Model:
         if self.towers.kind == "ranker":
             past = self.vectors.take(history_rows, axis=0)
             evidence = items["positives"], trials(items)
-            good_click, dwell = cast(Towers, self.towers).rank(user.profile, *user.history, past, now, candidates, *evidence)
+            good_click, dwell = cast(Towers, self.towers).rank(
+                user.profile, *user.history, past, now, candidates, *evidence
+            )
             scores = good_click ** (1 - dwell_weight) * dwell**dwell_weight
         else:
             scores = candidates @ self.query(user, history_rows, now)

@@ -18,9 +18,11 @@ from starlette.exceptions import HTTPException
 from firstlight.home import Home
 from firstlight.schema import MAX_ID_LENGTH
 from firstlight.serving import bodies, items, telemetry, writes
+from firstlight.serving.console import add_console
 from firstlight.serving.experiments import add_experiments
 from firstlight.serving.gauges import Gauges
 from firstlight.serving.openapi import add_docs, takes
+from firstlight.serving.page import add_page
 from firstlight.serving.problems import on_error, parse, read_body
 from firstlight.serving.recommend import Recommender
 from firstlight.serving.worker import Worker
@@ -44,13 +46,15 @@ def create_app(worker: Worker) -> FastAPI:
     for kind in (HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, on_error)
     _add_slot(app, worker)
+    add_page(app, worker)
     _add_write(app, worker, "events", bodies.Event, writes.store_events)
     _add_write(app, worker, "items", bodies.Item, writes.store_items)
     _add_write(app, worker, "users", bodies.User, writes.store_users)
     _add_items(app, worker)
     add_experiments(app, worker)
     _add_operations(app, worker)
-    add_docs(app, worker.keys)
+    add_console(app, worker)
+    add_docs(app, worker)
     app.add_middleware(telemetry.Observed)
     return app
 

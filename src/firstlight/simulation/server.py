@@ -18,6 +18,7 @@ from firstlight.runtime.engine import Engine
 from firstlight.runtime.experiments import Experiment
 from firstlight.runtime.items import ItemState
 from firstlight.runtime.model import Model
+from firstlight.runtime.page import MainRecommender, page_corpus
 from firstlight.schema import DECISIONS, TIME, key_of, seconds
 from firstlight.settings import Settings
 from firstlight.simulation.world import World
@@ -39,6 +40,8 @@ class Slot:
     """Its arms depart from the above. With the scope `page`, the main feed keeps to them too."""
     versions: Mapping[Pin, Path] = field(default_factory=dict)
     """The folder of each model and version that an arm names."""
+    main: bool = False
+    """Firstlight makes the main list too, from `models` and the settings' `page`."""
 
 
 class Server:
@@ -47,6 +50,7 @@ class Server:
         self._state = ItemState(settings.events.feedback_delay_s)
         self._engine = slot.engine(self._state, {}, policy)
         self._arms = Arms(self._engine, [slot.experiment] if slot.experiment else [])
+        self._main = MainRecommender(self._engine, (slot.settings or settings).page) if slot.main else None
         self._users = {user["user_id"]: UserState(user) for user in world.users.to_pylist()}
         self._pinned: dict[Pin, Model] = {}
         self._take_in(world.items, exposures)
@@ -63,7 +67,9 @@ class Server:
         requests = self._world.requests()
         ids = (requests[name].to_pylist() for name in ("user_id", "request_id"))
         made = list(map(self._decide, seconds(requests["timestamp"]), *ids))
-        uploads, events = self._world.step([decision and decision["item_id"] for decision in made])
+        slots = [decision["item_id"] if decision else None for decision in made]
+        asked = seconds(requests["timestamp"]), requests["user_id"].to_pylist(), slots
+        uploads, events = self._world.step(slots, list(map(self._main_list, *asked)) if self._main else None)
         decisions = pa.Table.from_pylist(list(filter(None, made)), DECISIONS)
         exposures = exposures_of(events, decisions, self._settings)
         self._take_in(uploads, exposures)
@@ -94,6 +100,15 @@ class Server:
             "shadow": False,
             "impression": True,
         }
+
+    def _main_list(self, now: float, user_id: str, slot: str | None) -> list[str]:
+        assert self._main
+        user, size = self._users[user_id], self._world.config.page_size
+        request = self._engine.request(user, now, exclude=[slot] if slot else [])
+        main = self._main.recommend(user, request, size, page_corpus(self._arms, user_id))
+        if main.errors:
+            raise main.errors[0]
+        return [self._state.ids[pick.row] for pick in main.picks]
 
     def _loaded(self, folder: Path, version: str) -> Model:
         model = Model.load(folder, version)

@@ -70,15 +70,18 @@ class World:
         """The coming step's pages in time order, the same under every policy: `timestamp`, `user_id`, `request_id`."""
         return self._requests(*self._visits())
 
-    def step(self, slot: Ids | None = None) -> Step:
-        """Show the pages of `requests()`. `slot` gives an item ID for each, or None to leave it to the main list."""
+    def step(self, slot: Ids | None = None, main: Sequence[Sequence[str]] | None = None) -> Step:
+        """Show the pages of `requests()`. `slot` gives an item ID for each, or None to leave it to the main list.
+
+        `main` gives each a list of item IDs, in place of the world's own recommender.
+        """
         user, times = self._visits()
         chosen = np.full(len(user), EMPTY) if slot is None else self._item_rows(slot)
         if len(chosen) != len(user):
             raise InputError(f"The step has {len(user)} requests and {len(chosen)} slots. Give an ID or None for each.")
         if self._tick % self.config.steps_per_day == 0:
             self._draft_day()
-        pages = self._pages(user, chosen)
+        pages = self._pages(user, chosen, main)
         page, position = np.nonzero(pages != EMPTY)
         shown = pages[page, position]
         luck = self.config.rng(Luck.RESPONSES, self._tick).random((*pages.shape, 3))[page, position]
@@ -124,9 +127,14 @@ class World:
         seen: Array = self._seen[self._seen.searchsorted(pairs)] == pairs
         return seen
 
-    def _pages(self, user: Array, chosen: Array) -> Array:
+    def _pages(self, user: Array, chosen: Array, main: Sequence[Sequence[str]] | None) -> Array:
         """The main lists, with the slot's items pushed in."""
-        pages, at, filled = self._main_lists(user, chosen), self.config.slot_position, chosen != EMPTY
+        size, at, filled = self.config.page_size, self.config.slot_position, chosen != EMPTY
+        if main is None:
+            pages = self._main_lists(user, chosen)
+        else:
+            padded = [item for items in main for item in [*items, *[None] * size][:size]]
+            pages = self._item_rows(padded).reshape(len(user), size).copy()
         pages[filled] = np.insert(pages[filled], at, chosen[filled], axis=1)[:, :-1]
         return pages
 
