@@ -61,10 +61,10 @@ def training(name: str, cron: str, deadline_minutes: float) -> None:
         before = [tasks.wait_for_marker(home, timeout)] if settings.marker else []
         before += [tasks.import_files(home)] if settings.inbox else []
         pipeline = PipelineOperator(task_id="pipeline", home=home, pipeline=name, max_active_tis_per_dag=1)
-        facts, outcome = pipeline.output, tasks.outcome(pipeline.output)
+        facts: Any = pipeline.output
         inconclusive = tasks.gate_inconclusive(home, facts)
         chain(*before, pipeline)
-        outcome >> [
+        tasks.outcome(facts) >> [
             tasks.data_check_failed(facts),
             tasks.gate_rejected(home, facts),
             inconclusive,

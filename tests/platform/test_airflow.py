@@ -78,7 +78,6 @@ class Story:
         env = {
             "FIRSTLIGHT_PLATFORM__WEBHOOK_URL": stack.enter_context(listening(self.webhook)),
             "AIRFLOW_CONN_KUBEFLOW": json.dumps(connection),
-            "AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "true",
             "AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": "3600",
             "AIRFLOW__CORE__DAGBAG_IMPORT_TIMEOUT": "300",
             "AIRFLOW__DAG_PROCESSOR__DAG_FILE_PROCESSOR_TIMEOUT": "300",
@@ -256,6 +255,7 @@ def a_killed_task_stops_its_local_run(story):
         story.airflow("PATCH", f"{path_of(run)}/taskInstances/pipeline", new_state="failed")
         until(lambda: not steps())
     assert story.airflow.finish(run) == {"pipeline": "failed"}
+    assert list(story.home.folder("runs").iterdir()) == []
 
 
 def on_a_cluster_a_run_that_times_out_is_stopped_and_tried_again(story):

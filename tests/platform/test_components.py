@@ -1,6 +1,10 @@
 """The compiled pipelines, and steps called in this process. test_airflow.py runs the YAML from end to end."""
 
 import dataclasses
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -120,3 +124,16 @@ def test_a_step_that_fails_on_the_local_runner_gives_its_cause(home):
     result = run_cli(home.path, "pipeline", "run", "index", status=1, env={"FIRSTLIGHT_PLATFORM__RETRIES": "0"})
     assert "The index pipeline failed. The log has no events" in result.stderr
     assert list(home.folder("runs").iterdir()) == []
+
+
+@pytest.mark.slow
+def test_the_mlflow_project_runs_a_pipeline(home, tmp_path):
+    store(home, items=ITEMS, events=CLICKS)
+    command = [sys.executable, "-m", "mlflow", "run", home.path / "mlflow", "--env-manager=local"]
+    env = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "MLFLOW_TRACKING_URI": home.tracking_uri,
+    }
+    parameters = [f"-Phome={home.path}", "-Ppipeline=index"]
+    result = subprocess.run([*command, *parameters], env=env, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    assert (result.returncode, result.stdout) == (0, "No index changed.\n"), result.stderr

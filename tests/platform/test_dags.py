@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 # What the `airflow` extra does not install cannot be imported here.
 WORKER = """
 import json, runpy, sys
-sys.modules.update(dict.fromkeys(["tensorflow", "keras", "tf2onnx", "feast", "great_expectations", "sklearn"]))
+sys.modules.update(dict.fromkeys(["tensorflow", "keras", "tf2onnx", "feast", "great_expectations"]))
 from airflow.sdk.definitions._internal.contextmanager import DagContext
 
 DagContext.current_autoregister_module_name = "__main__"

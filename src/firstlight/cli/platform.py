@@ -1,5 +1,6 @@
 """Commands for Airflow and Kubeflow Pipelines."""
 
+import signal
 import sys
 import time
 import uuid
@@ -24,7 +25,10 @@ def up(
     port: Annotated[int | None, typer.Option(min=1, max=65_535, help="By default serving.port.")] = None,
     airflow_port: Annotated[int, typer.Option(min=1, max=65_535, help="Airflow's port.")] = 8080,
     mlflow_port: Annotated[int, typer.Option(min=1, max=65_535, help="MLflow's port.")] = 5050,
-    at: Annotated[str | None, typer.Option(metavar="TIME", help="Start the server's clock here.")] = None,
+    at: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="For an old log: the server's clock starts here, and DAGs paused."),
+    ] = None,
     home: HomeOption = None,
 ) -> None:
     """Run Airflow, the MLflow server and Firstlight's server on loopback, until Ctrl-C."""
@@ -72,6 +76,8 @@ def run_(
     from firstlight.jobs.runs import Run
     from firstlight.orchestration.pipelines import run_locally
 
+    # Unwinding deletes the artifacts, which hold users' rows.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     run = Run(Home.open(home), run_name or uuid.uuid4().hex)
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         run_locally(run, name, at)

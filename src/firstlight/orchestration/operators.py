@@ -1,5 +1,6 @@
 """The Airflow operator that runs a Kubeflow pipeline. It is imported when DAGs are parsed, so it starts light."""
 
+import subprocess
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +19,7 @@ def run_at(context: Context) -> float:
     if run.data_interval_end:
         return run.data_interval_end.timestamp()
     promotions = [event.extra for events in context["triggering_asset_events"].values() for event in events]
-    return max((float(extra["at"]) for extra in promotions if "at" in extra), default=run.run_after.timestamp())  # type: ignore[arg-type]
+    return max((float(extra["at"]) for extra in promotions if "at" in extra), default=run.run_after.timestamp())
 
 
 class PipelineOperator(BaseOperator):
@@ -35,7 +36,7 @@ class PipelineOperator(BaseOperator):
 
         # A retry keeps the name, and so finds its run. Clearing changes it, and so starts again from the data checks.
         dag_run, at = context["dag_run"], run_at(context)
-        run = Run(self.home, f"{dag_run.dag_id}/{dag_run.run_id}/{dag_run.clear_number}")  # type: ignore[attr-defined]
+        run = Run(self.home, f"{dag_run.dag_id}/{dag_run.run_id}/{dag_run.clear_number}")
         if connection := self.home.settings.platform.kubeflow_connection:
             from firstlight.orchestration.cluster import connect
 
@@ -45,7 +46,9 @@ class PipelineOperator(BaseOperator):
             remote.execute(self.pipeline, at)
         else:
             options = [f"--name={run.name}", f"--at={arguments(run, at)['at']}", f"--home={self.home.path}"]
-            process = psutil.Popen([sys.executable, "-m", "firstlight", "pipeline", "run", self.pipeline, *options])
+            command = [sys.executable, "-m", "firstlight", "pipeline", "run", self.pipeline, *options]
+            # Airflow would show the runner's progress on standard error as errors.
+            process = psutil.Popen(command, stderr=subprocess.STDOUT)
             self._stop = lambda: stop([process])
             if process.wait() not in (0, Stopped.exit_status):
                 raise failure(run, f"The {self.pipeline} pipeline failed.")

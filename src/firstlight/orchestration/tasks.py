@@ -19,7 +19,7 @@ _SENT = "alerts_sent"
 
 
 def wait_for_marker(home: Home, timeout: timedelta) -> Any:
-    @task.sensor(mode="reschedule", poke_interval=30, timeout=timeout)
+    @task.sensor(mode="reschedule", poke_interval=30, timeout=timeout.total_seconds())
     def wait_for_marker() -> bool:
         from firstlight.jobs.inbox import Inbox
 

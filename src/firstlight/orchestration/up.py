@@ -66,13 +66,13 @@ class Stack:
         login = f"the key in {self._home.path / 'keys' / 'admin'}"
         self.services.append(Service("Firstlight", _address(port), login, "/readyz"))
 
-    def start_airflow(self, port: int) -> None:
+    def start_airflow(self, port: int, paused: bool) -> None:
         """`airflow standalone` would open its log servers on every interface."""
         folder, password = self._home.folder("airflow"), self._secret("airflow")
         (folder / "passwords.json").touch(0o600)
         (folder / "passwords.json").write_text(json.dumps({"admin": password}))
         # These may be overridden from the environment. The rest may not: it could name someone's real Airflow.
-        tuning = {"CORE__PARALLELISM": "4", "CORE__DAGS_ARE_PAUSED_AT_CREATION": "false", "API__WORKERS": "1"}
+        tuning = {"CORE__PARALLELISM": "4", "CORE__DAGS_ARE_PAUSED_AT_CREATION": str(paused), "API__WORKERS": "1"}
         fixed = {
             "CORE__DAGS_FOLDER": str(self._home.path / "dags"),
             "CORE__LOAD_EXAMPLES": "false",
@@ -148,7 +148,8 @@ def up(home: Home, port: int, airflow_port: int, mlflow_port: int, at: str | Non
             if own_mlflow:
                 stack.start_mlflow(mlflow_port)
             stack.start_server(port, at)
-            stack.start_airflow(airflow_port)
+            # Schedules follow the real clock, which a server that replays an old log does not.
+            stack.start_airflow(airflow_port, paused=at is not None)
             yield stack
         finally:
             for ending in endings:
