@@ -1,12 +1,13 @@
-"""The OpenAPI document, behind the key."""
+"""The OpenAPI document, as JSON and as a page, behind the key."""
 
 from typing import Any
 
 from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse
+from fastapi.responses import HTMLResponse, JSONResponse
 from pydantic import TypeAdapter
 
-from firstlight.serving.keys import Keys
+from firstlight.serving.console import page
+from firstlight.serving.worker import Worker
 
 
 def takes(shape: TypeAdapter[Any]) -> dict[str, Any]:
@@ -30,10 +31,14 @@ def document(app: FastAPI) -> dict[str, Any]:
     return spec | {"security": [{"key": []}]}
 
 
-def add_docs(app: FastAPI, keys: Keys) -> None:
-    # FastAPI's own page loads its scripts from a CDN, so `/docs` is the document itself.
-    @app.get("/docs", include_in_schema=False)
+def add_docs(app: FastAPI, worker: Worker) -> None:
     @app.get("/openapi.json", include_in_schema=False)
-    def docs(request: Request) -> JSONResponse:
-        keys.require(request, "read", page=True)
+    def openapi(request: Request) -> JSONResponse:
+        worker.keys.require(request, "read", page=True)
         return JSONResponse(document(app))
+
+    # FastAPI's own page loads its scripts from a CDN.
+    @app.get("/docs", include_in_schema=False)
+    def docs(request: Request) -> HTMLResponse:
+        worker.keys.require(request, "read", page=True)
+        return page(worker, "api", document(app))

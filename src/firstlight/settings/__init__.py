@@ -12,6 +12,7 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 
 from firstlight.errors import InputError
 from firstlight.settings.checks import CheckSettings
+from firstlight.settings.console import ConsoleSettings
 from firstlight.settings.gate import GateSettings
 from firstlight.settings.models import RankerSettings, RealtimeSettings, TwoTowerSettings
 from firstlight.settings.page import ContentSettings, PageSettings, SgdSettings, SoftmaxSettings, WalsSettings
@@ -45,6 +46,7 @@ class Settings(BaseSettings):
     gate: GateSettings = GateSettings()
     registry: RegistrySettings = RegistrySettings()
     serving: ServingSettings = ServingSettings()
+    console: ConsoleSettings = ConsoleSettings()
     platform: PlatformSettings = PlatformSettings()
 
     @classmethod

@@ -1,0 +1,3 @@
+from tests.serving.conftest import start
+
+__all__ = ["start"]
