@@ -3,7 +3,14 @@ import pyarrow as pa
 import pytest
 from scipy import stats
 
-from firstlight.evaluation.statistics import Change, days_needed, detectable_effect, relative_change, sample_ratio
+from firstlight.evaluation.statistics import (
+    Change,
+    days_needed,
+    detectable_effect,
+    paired_change,
+    relative_change,
+    sample_ratio,
+)
 from firstlight.evaluation.study import Units
 
 
@@ -33,6 +40,29 @@ def test_the_luck_of_the_corpus_widens_a_co_diverted_interval():
     assert alone.relative == both.relative
     assert alone.significant and both.interval and not both.significant
     assert relative_change(*users, corpus=(units([1_000]), units([1_100]))).interval is None
+
+
+def test_providers_that_only_compete_widen_it_by_their_rates_alone():
+    users, sizes = (units([9, 11] * 50), units([10, 12] * 50)), [1] * 19 + [981]
+    like_rates = (units(np.add(sizes, 0.1), sizes),) * 2
+    assert relative_change(*users, corpus=like_rates, adding=False).significant
+    assert not relative_change(*users, corpus=like_rates).significant
+
+
+def test_the_luck_of_the_corpus_raises_the_detectable_effect():
+    users, providers = units([9, 11] * 200), units([5, 15] * 50, [1, 1] * 50)
+    alone, drawn = detectable_effect(users, 0.5, 0.5), detectable_effect(providers, 0.5, 0.5)
+    assert detectable_effect(users, 0.5, 0.5, providers, adding=False) == pytest.approx(np.hypot(alone, drawn))
+    assert detectable_effect(users, 0.05, 0.05, providers) is None, "an arm would have five providers"
+
+
+def test_a_paired_change_ignores_how_much_the_worlds_differ():
+    change = paired_change([100, 200, 300], [109, 222, 329])
+    # The treated figures are 1.1 times the others, give or take -1, 2 and -1.
+    factor = np.exp(stats.t.ppf(0.975, 2) * 1 / 220)
+    assert change.relative == pytest.approx(0.1) and change.significant
+    assert change.interval == pytest.approx((1.1 / factor - 1, 1.1 * factor - 1))
+    assert paired_change([1], [2]).interval is None and paired_change([0, 0], [1, 2]).relative is None
 
 
 def test_a_provider_that_crowds_out_the_others_widens_it_too():

@@ -58,19 +58,22 @@ def simulate(
 
 def _render(result: dict[str, Any]) -> Group:
     def cell(change: dict[str, Any], form: str) -> str:
-        interval = change["interval"] and change["interval"][1] > change["interval"][0]
-        moved = "\n{:+.0%} to {:+.0%}".format(*change["interval"]) if interval else ""
+        moved = "\n{:+.0%} to {:+.0%}".format(*change["interval"]) if change["interval"] else ""
         return f"{change['treatment']:{form}}{moved}"
 
     columns = {
         f"DUIC@{result['k']}": ("duic", ",.0f"),
-        "Fresh dwell (s)": ("fresh_dwell_s", ",.0f"),
-        "Slot's good CTR": ("slot_good_ctr", ".1%"),
-        "All dwell (s)": ("dwell_s", ",.0f"),
+        "Fresh dwell": ("fresh_dwell_s", ",.0f"),
+        "Slot CTR": ("slot_good_ctr", ".1%"),
+        "All dwell": ("dwell_s", ",.0f"),
     }
     rows = [
-        [name.removeprefix("funnel."), *(cell(found[metric], form) for metric, form in columns.values())]
+        [
+            name.removeprefix("funnel.").replace("=", " = "),
+            *(cell(found[metric], form) for metric, form in columns.values()),
+        ]
         for name, found in result["policies"].items()
     ]
     intervals = " Intervals are of the change on your settings, at 95%." if len(result["seeds"]) > 1 else ""
-    return Group(table(["Policy", *columns], rows), f"All of it is simulated.{intervals} The plot is {result['plot']}.")
+    note = f"All simulated. Dwell is in seconds, and CTR counts good clicks.{intervals} The plot is {result['plot']}."
+    return Group(table(["Policy", *columns], rows), note)

@@ -45,7 +45,7 @@ def corpus_metrics(experiment: Experiment, study: Study) -> dict[str, Units]:
 def by_corpus(experiment: Experiment, study: Study, described: pa.Table, held: Array | None = None) -> dict[str, Units]:
     """The user metrics of these exposures by the unit of the corpus, or of the part of it that `held` masks.
 
-    In the slot's scope the main feed's share owes nothing to the draw of the corpus, so it is spread evenly.
+    In the slot's scope the main feed's share owes nothing to the draw of the corpus, so it is spread over the slots.
     """
     shared = described.slice(0, 0)
     if experiment.scope == "slot":
@@ -56,9 +56,9 @@ def by_corpus(experiment: Experiment, study: Study, described: pa.Table, held: A
 
 
 def _spread(units: Units, rest: Units) -> Units:
-    assert units.denominators is not None and rest.denominators is not None
-    each = 1 / max(len(units), 1)
-    return Units(units.ids, units.values + each * rest.total, units.denominators + each * rest.denominators.sum())
+    assert units.denominators is not None
+    weights = units.denominators if units.denominators.any() else np.ones(len(units))
+    return Units(units.ids, units.values + rest.total * weights / weights.sum(), weights)
 
 
 class Analysis:
@@ -129,8 +129,8 @@ class Analysis:
         return {side: sample_ratio(found, [1] * len(found)) for side, found in counts.items()}
 
     def _by_corpus_arm(self, measured: dict[str, Units]) -> Arms:
-        masks = (self._corpus_arm == place for place in self._places)
-        return [{name: units.where(mask) for name, units in measured.items()} for mask in masks]
+        arms = {name: self.experiment.arms_of(units.ids) for name, units in measured.items()}
+        return [{name: units.where(arms[name] == place) for name, units in measured.items()} for place in self._places]
 
     def _own(self, place: int, among: Array | bool) -> pa.Table:
         return self._described.filter((self._exposure_arm == place) & among)
@@ -147,7 +147,7 @@ class Analysis:
     def _rows(self, arms: Arms, drawn: Arms | None = None) -> list[dict[str, Any]]:
         def change(name: str, place: int) -> Change:
             corpus = (drawn[0][name], drawn[place][name]) if drawn else None
-            return relative_change(arms[0][name], arms[place][name], corpus)
+            return relative_change(arms[0][name], arms[place][name], corpus, self.experiment.scope == "page")
 
         return [
             {"arm": arm.name, "metric": name, **asdict(found := change(name, place)), "significant": found.significant}

@@ -23,12 +23,13 @@ def plan(experiment: Experiment, exposures: pa.Table, items: pa.Table, effect: f
     end = float(times.max() // DAY * DAY) if len(times) else 0.0
     windows = [days for days in WINDOWS_DAYS if len(times) and end - days * DAY >= times.min() // DAY * DAY]
     found: dict[str, dict[float, float | None]] = {}
+    adding = experiment.scope == "page"
     for days in windows:
         study, share = study_of(experiment, exposures, items, end - days * DAY, end), experiment.share
         described = metrics.describe(study)
         drawn = by_corpus(experiment, study, described) if experiment.co_diverted else {}
         for name, units in (corpus_metrics(experiment, study) | metrics.summed(study, described, "user")).items():
-            found.setdefault(name, {})[days] = detectable_effect(units, share, share, drawn.get(name))
+            found.setdefault(name, {})[days] = detectable_effect(units, share, share, drawn.get(name), adding)
     rows = [
         {"metric": name, "detectable": by_days[windows[-1]]}
         | {"days_needed": days_needed({days: size for days, size in by_days.items() if size}, effect)}

@@ -38,32 +38,36 @@ class SampleRatio(NamedTuple):
     mismatch: bool
 
 
-def relative_change(control: Units, treatment: Units, corpus: tuple[Units, Units] | None = None) -> Change:
+def relative_change(
+    control: Units, treatment: Units, corpus: tuple[Units, Units] | None = None, adding: bool = True
+) -> Change:
     """Welch's interval for the log of the ratio, by the delta method.
 
     A user metric of a co-diverted experiment must also give `corpus`: the two arms' same metric by provider or item.
     Each arm drew its own corpus, and an interval over users alone takes the luck of that draw for an effect.
+    Providers compete for their arm's attention, and may also add to it. Where they cannot, as in a slot that is
+    filled whoever is there, set `adding` to false.
     """
     before, after = control.mean, treatment.mean
     if not before or after is None:
         return Change(before, after, None, None)
-    drawn = _corpus_margin(*corpus, is_rate=control.denominators is not None) if corpus else 0
-    margin = math.hypot(_log_margin(control, treatment), drawn)
+    drawn = map(_log_margin, *(_forms(arm, control, adding) for arm in corpus)) if corpus else ()
+    margin = math.hypot(_log_margin(control, treatment), *drawn)
     ratio = after / before
-    interval = (ratio / math.exp(margin) - 1, ratio * math.exp(margin) - 1) if margin > 0 else None
-    return Change(before, after, ratio - 1, interval)
+    return Change(before, after, ratio - 1, _interval(ratio, margin))
 
 
 def paired_change(control: Sequence[float], treatment: Sequence[float]) -> Change:
-    """For figures from branches of the same worlds, one pair for each world: a t interval, by the delta method."""
+    """For figures from branches of the same worlds, one pair for each world: a t interval for the log of the ratio."""
     before, after = float(np.mean(control)), float(np.mean(treatment))
     if not before:
         return Change(before, after, None, None)
-    relative, residuals = after / before - 1, np.subtract(treatment, np.multiply(control, after / before)) / before
-    if len(residuals) < 2:
-        return Change(before, after, relative, None)
-    margin = float(stats.t.ppf((1 + CONFIDENCE) / 2, len(residuals) - 1) * stats.sem(residuals))
-    return Change(before, after, relative, (relative - margin, relative + margin))
+    ratio = after / before
+    if len(control) < 2 or not after:
+        return Change(before, after, ratio - 1, None)
+    error = stats.sem(np.divide(treatment, after) - np.divide(control, before))
+    margin = float(stats.t.ppf((1 + CONFIDENCE) / 2, len(control) - 1) * error)
+    return Change(before, after, ratio - 1, _interval(ratio, margin))
 
 
 def sample_ratio(counts: Sequence[int], shares: Sequence[float]) -> SampleRatio:
@@ -74,16 +78,14 @@ def sample_ratio(counts: Sequence[int], shares: Sequence[float]) -> SampleRatio:
 
 
 def detectable_effect(
-    history: Units, control_share: float, treatment_share: float, corpus: Units | None = None
+    history: Units, control_share: float, treatment_share: float, corpus: Units | None = None, adding: bool = True
 ) -> float | None:
     """The relative change found with 80% power by arms with these shares of the units, over as long as `history`.
 
-    `corpus` is as for `relative_change`. None where the smaller arm would be too small for an interval.
+    `corpus` and `adding` are as for `relative_change`. None where the smaller arm would be too small for an interval.
     """
-    shares = control_share, treatment_share
-    forms = [] if corpus is None else _forms(corpus, is_rate=history.denominators is not None)
-    drawn = np.max([_detectable(form, *shares) for form in forms], initial=0)
-    effect = float(np.hypot(_detectable(history, *shares), drawn))
+    forms = [] if corpus is None else _forms(corpus, history, adding)
+    effect = math.hypot(*(_detectable(units, control_share, treatment_share) for units in (history, *forms)))
     return effect if effect > 0 else None
 
 
@@ -100,6 +102,10 @@ def days_needed(detectable: Mapping[float, float], effect: float) -> int | None:
     return max(1, math.ceil(noise / (effect**2 - floor))) if effect**2 > floor else None
 
 
+def _interval(ratio: float, margin: float) -> tuple[float, float] | None:
+    return (ratio / math.exp(margin) - 1, ratio * math.exp(margin) - 1) if margin > 0 else None
+
+
 def _log_margin(control: Units, treatment: Units) -> float:
     """Half the width of the interval for the log of the ratio, or NaN where it cannot be estimated."""
     if not (_suffices(control) and _suffices(treatment)):
@@ -109,13 +115,9 @@ def _log_margin(control: Units, treatment: Units) -> float:
     return math.log1p(result.rel_effect_size_ci_upper) - math.log1p(result.rel_effect_size)
 
 
-def _corpus_margin(control: Units, treatment: Units, is_rate: bool) -> float:
-    return float(np.max(list(map(_log_margin, _forms(control, is_rate), _forms(treatment, is_rate)))))
-
-
-def _forms(corpus: Units, is_rate: bool) -> list[Units]:
-    """Providers may compete for their arm's attention, as in a rate, or add to it, as in a sum. The wider counts."""
-    return [corpus] if is_rate else [corpus, replace(corpus, denominators=None)]
+def _forms(corpus: Units, by_user: Units, adding: bool) -> list[Units]:
+    """Competing is the variance of a rate, and adding that of a sum. The wider alone gives too many false alarms."""
+    return [corpus, replace(corpus, denominators=None)] if adding and by_user.denominators is None else [corpus]
 
 
 def _detectable(history: Units, control_share: float, treatment_share: float) -> float:

@@ -32,7 +32,7 @@ OWN = "your settings"
 
 
 class NewestFirst(Engine):
-    def fill(self, user: UserState, request: Request, rng: np.random.Generator) -> Fill:
+    def fill(self, user: UserState, request: Request, rng: np.random.Generator, lap: object = None) -> Fill:
         rows = self.funnel.eligible(self.funnel.servable, request)
         newest = rows[(-self.state.table["published"][rows]).argsort()[:1]]
         return Fill(picks=[Pick(int(row), "newest", 0.0) for row in newest])
