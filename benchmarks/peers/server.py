@@ -114,10 +114,12 @@ def create_app(folder, key):
         user = store.get_online_features([f"users:{name}" for name in HISTORY], [{"user_id": body.user_id}]).to_dict()
         seen, gap = np.array(user["items"][0]), time.time() - np.array(user["time"][0])
         history = seen, np.array(user["dwell"][0], np.float32), gap.astype(np.float32), np.int64(user["country"][0])
-        for k in (SEARCHED, 4 * SEARCHED, 16 * SEARCHED):
+        k = SEARCHED
+        for _ in range(4):
             found = nominate(*history, np.int32(k)).numpy()
             if len(found := found[~np.isin(found, seen)][:NOMINATED]) == NOMINATED:
                 break
+            k = min(4 * k, 3 * k * NOMINATED // (2 * len(found) + 1))
         counts = read_counters(found)
         rewards = rng.beta(2 + counts[:, 1], 2 + counts[:, 0] - counts[:, 1]) * (counts[:, 1] < GRADUATION)
         best = np.argsort(-rewards)[:PRESCORED]

@@ -91,6 +91,15 @@ def test_the_uniform_draw_is_uniform_over_the_eligible_and_gives_its_probability
     assert Counter(pick.row for pick in picks) == pytest.approx(dict.fromkeys(range(2, 6), 200), abs=45)
 
 
+@pytest.mark.parametrize("eligible", [3, 30_000])
+def test_a_large_corpus_gives_the_draws_probability_from_a_sample(eligible):
+    items = catalogue(60_000)
+    items["hidden"][eligible:] = True
+    picks = [fill(items, {}, seed=seed, uniform_share=1).picks[0] for seed in range(30)]
+    assert max(pick.row for pick in picks) < eligible
+    assert np.mean([1 / pick.probability for pick in picks]) == pytest.approx(eligible, rel=0.02)
+
+
 @pytest.mark.parametrize("uniform_share", [0, 0.5, 1])
 def test_several_slots_repeat_no_item_and_under_a_cap_no_provider(uniform_share):
     items, nominators = catalogue(30), {"two_tower": in_order(range(30))}

@@ -2,6 +2,7 @@ from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
+from firstlight.schema import DAY
 from tests.records import T0, click, item, store
 
 from firstlight.features.user_state import UserState
@@ -40,8 +41,24 @@ def test_a_pool_skips_indexed_items_that_left_or_changed_and_finds_those_that_jo
     state.table["valid_from"][200:250], model.vectors[200:250] = T0, -model.vectors[200:250]
     rows, query = np.arange(150, 400), rng.normal(size=8).astype(np.float32)
     best = rows[np.argsort(-model.vectors[rows] @ query)].tolist()
-    assert Pool(model, state, rows).search(query, 50)[0].tolist() == best[:50]
-    assert Pool(model, state, rows).search(query, 999)[0].tolist() == best
+    pool = Pool(model, state)
+    pool.update(np.arange(400), state.table, np.ones(400, bool))
+    pool.update(np.arange(150), state.table[:150], np.zeros(150, bool))
+    assert pool.search(query, 50)[0].tolist() == best[:50]
+    assert pool.search(query, 999)[0].tolist() == best
+
+
+def test_a_partial_refresh_takes_in_the_changed_rows_and_sweeps_up_the_expired(home, monkeypatch):
+    monkeypatch.setattr("firstlight.runtime.engine.SWEEP", 4)
+    state = state_of(home, [item(str(n)) for n in range(10)])
+    engine = Engine(state, {}, Policy(low_cap=2, graduation=20))
+    engine.refresh(T0)
+    changed = state.update(store(home, items=[item("new", 8 * DAY)]).current("items", after=1))
+    engine.refresh(T0 + 8 * DAY, changed=changed)
+    assert (len(engine.funnel.servable), state.row("new") in engine.funnel.servable) == (7, True)
+    for _ in range(2):
+        engine.refresh(T0 + 8 * DAY, changed=changed[:0])
+    assert engine.funnel.servable.tolist() == [state.row("new")]
 
 
 def test_the_provider_cap_binds_the_uniform_draw_too(home):

@@ -39,8 +39,8 @@ class PopularityList(Engine):
     def __init__(self, state: ItemState, policy: Policy) -> None:
         super().__init__(state, {}, policy.model_copy(update={"nominated": 1, "prescored": 1}))
 
-    def refresh(self, now: float, until: float = np.inf) -> None:
-        super().refresh(now, until)
+    def refresh(self, now: float, until: float = np.inf, changed: Array | None = None) -> None:
+        super().refresh(now, until, changed)
         rows = self.funnel.servable
         self._order = rows[(-self.state.table["positives"][rows]).argsort(kind="stable")]
 

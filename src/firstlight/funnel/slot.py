@@ -17,6 +17,8 @@ Search = Callable[[int], tuple[Array, Array]]
 # Given rows, a score for each.
 Ranker = Callable[[Array], Array]
 
+_UNIFORM_SAMPLE = 2_000
+
 
 class Pick(NamedTuple):
     row: int
@@ -88,10 +90,7 @@ class Funnel:
         ranked = iter(zip(fill.prescored[order].tolist(), scores[order].tolist(), strict=True))
         for _ in range(request.slots):
             if rng.random() < self.policy.uniform_share:
-                rows = self.eligible(self.servable, request)
-                rows = rows[self._distinct(rows, fill.picks)]
-                if len(rows):
-                    fill.picks.append(Pick(int(rng.choice(rows)), "uniform", 0.0, 1 / len(rows)))
+                self._draw_uniformly(fill, request, rng)
                 continue
             for row, score in ranked:
                 if not fill.picks or self._distinct(np.array([row]), fill.picks)[0]:
@@ -105,6 +104,18 @@ class Funnel:
     def eligible(self, rows: Array, request: Request) -> Array:
         kept: Array = rows[passing(violations(self.items.take(rows), self.policy, request))]
         return kept
+
+    def _draw_uniformly(self, fill: Fill, request: Request, rng: np.random.Generator) -> None:
+        """A large corpus is sampled first. That keeps the draw uniform, and one over its probability unbiased."""
+        total, size = len(self.servable), _UNIFORM_SAMPLE
+        while True:
+            rows = self.eligible(self.servable if size >= total else rng.choice(self.servable, size, False), request)
+            rows = rows[self._distinct(rows, fill.picks)]
+            if size >= total or len(rows) >= _UNIFORM_SAMPLE // 4:
+                break
+            size *= 8
+        if len(rows):
+            fill.picks.append(Pick(int(rng.choice(rows)), "uniform", 0.0, min(size / total, 1) / len(rows)))
 
     def _nominate(self, fill: Fill, steps: Route, nominators: Mapping[str, Search], request: Request) -> Array:
         """Eligible candidates from the route's first step, topped up from later ones while slots would stay empty."""
@@ -136,7 +147,7 @@ class Funnel:
             eligible = self.eligible(found, request)
             if len(eligible) >= wanted or len(found) < k:
                 return Nomination(found, _finite(scores), eligible[:wanted])
-            k *= 4
+            k = min(4 * k, 3 * k * wanted // (2 * len(eligible) + 1))
 
     def _keep(self, request: Request) -> int:
         return self.policy.prescored + request.slots - 1

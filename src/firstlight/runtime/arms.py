@@ -65,7 +65,7 @@ class Arms:
         """The versions that arms name, each with an experiment that holds its files."""
         return {pin: each for each in self.experiments for arm in each.arms for pin in arm.models.items()}
 
-    def refresh(self, now: float, pinned: Mapping[Pin, Model]) -> None:
+    def refresh(self, now: float, pinned: Mapping[Pin, Model], changed: Array | None = None) -> None:
         """An arm whose version is not in `pinned` goes without: the champion in its place would pass for it."""
         self._hash_arrivals()
         outside = self._outside.engine
@@ -77,7 +77,7 @@ class Arms:
                 engine.models = {name: model for name, model in outside.models.items() if name not in arm.models}
                 engine.models |= {name: pinned[name, v] for name, v in arm.models.items() if (name, v) in pinned}
             engine.corpus = partial(self.holds, part) if self.diverted else None
-            engine.refresh(now)
+            engine.refresh(now, changed=changed)
 
     def holds(self, part: int, rows: Array) -> Array:
         """A mask of the item rows that are in a part of the corpus."""

@@ -14,6 +14,7 @@ from firstlight.funnel.routing import funnel_of
 from firstlight.funnel.rules import passing, retirements
 from firstlight.funnel.slot import Fill, Funnel, Ranker, Search
 from firstlight.runtime.items import ItemState
+from firstlight.runtime.keymap import grown
 from firstlight.runtime.model import Model
 from firstlight.runtime.pool import Pool
 from firstlight.schema import Array, key_of
@@ -22,6 +23,7 @@ NOMINATORS = ("two_tower", "realtime")
 # The provider cap is a share of this many recent slots.
 CAP_WINDOW = 1_000
 PRIOR_REFIT_S = 600
+SWEEP = 10_000
 
 
 class Engine:
@@ -39,38 +41,61 @@ class Engine:
         self.pools: dict[str, Pool] = {}
         self.funnel = Funnel(state.table, np.empty(0, np.int64), policy, Prior(1, 1))
         self._fitted_at, self._fitted_on, self._recounts = -np.inf, 0, state.recounts
+        self._servable, self._swept = np.zeros(1, bool), 0
         self._recent: deque[int] = deque()
         self._recent_counts: Counter[int] = Counter()
 
-    def refresh(self, now: float, until: float = np.inf) -> None:
-        """Work out what each nominator may serve from `now` on, among the items published by `until`."""
-        table, prior = self.state.table, self.funnel.prior
-        impressions = int(table["impressions"].sum())
-        # A server that is starting reads the items before their counts, and must not keep that first fit.
-        stale = abs(now - self._fitted_at) >= PRIOR_REFIT_S or impressions > 2 * self._fitted_on
-        recounted, self._recounts = self._recounts != self.state.recounts, self.state.recounts
-        if stale or recounted or not len(self.funnel.servable):
-            # An arm's prior comes from its own items, or the other arms' feedback would reach it.
-            own = table[self.corpus(np.arange(len(table)))] if self.corpus else table
-            prior, self._fitted_at, self._fitted_on = fresh_prior(own, self.policy.max_age_days, now), now, impressions
-        servable = (passing(retirements(table, self.policy, now)) & (table["published"] < until)).nonzero()[0]
+    def refresh(self, now: float, until: float = np.inf, changed: Array | None = None) -> None:
+        """Work out what each nominator may serve from `now` on, among the items published by `until`.
+
+        With `changed`, the caller vouches that only those rows have changed since the last call, and the work does not
+        grow with the corpus.
+        """
+        table = self.state.table
+        rows = np.arange(len(table)) if changed is None else np.union1d(changed, self._sweep())
+        items = table if changed is None else table.take(rows)
+        servable = passing(retirements(items, self.policy, now)) & (items["published"] < until)
         if self.corpus:
-            servable = servable[self.corpus(servable)]
+            servable &= self.corpus(rows)
+        self._servable = grown(self._servable, len(table))
+        self._servable[rows] = servable
+        self.funnel = Funnel(table, self._servable.nonzero()[0], self.policy, self._prior(now))
+
         for model in self.models.values():
             model.reserve(self.state)
-        self.funnel = Funnel(table, servable, self.policy, prior)
-        self.pools = {
-            name: Pool(self.models[name], self.state, self.covered(name), self.pools.get(name))
-            for name in NOMINATORS
-            if name in self.models
-        }
+        kept = {name: pool for name, pool in self.pools.items() if pool.model is self.models.get(name)}
+        self.pools = {n: kept.get(n) or Pool(self.models[n], self.state) for n in NOMINATORS if n in self.models}
+        for name, pool in self.pools.items():
+            pool.update(rows, items, servable & self._in_funnel(name, rows, items))
 
     def covered(self, nominator: str) -> Array:
         """The servable rows in a nominator's funnel."""
-        rows, realtime = self.funnel.servable, self.models.get("realtime")
-        learned = realtime.learned[rows] if realtime else np.zeros(len(rows), bool)
-        covered: Array = rows[funnel_of(nominator, self.state.table.take(rows), self.policy, learned)]
+        rows = self.funnel.servable
+        covered: Array = rows[self._in_funnel(nominator, rows, self.state.table.take(rows))]
         return covered
+
+    def _in_funnel(self, nominator: str, rows: Array, items: Array) -> Array:
+        realtime = self.models.get("realtime")
+        learned = realtime.learned[rows] if realtime else np.zeros(len(rows), bool)
+        return funnel_of(nominator, items, self.policy, learned)
+
+    def _sweep(self) -> Array:
+        """The next rows in turn. Time changes no row, so this is how expired items leave the pools."""
+        size = len(self.state.ids)
+        start = self._swept if self._swept < size else 0
+        self._swept = min(start + SWEEP, size)
+        return np.arange(start, self._swept)
+
+    def _prior(self, now: float) -> Prior:
+        table, exposures = self.state.table, self.state.exposures
+        # A server that is starting reads the items before their counts, and must not keep that first fit.
+        stale = abs(now - self._fitted_at) >= PRIOR_REFIT_S or exposures > 2 * self._fitted_on
+        if not stale and self._recounts == self.state.recounts and len(self.funnel.servable):
+            return self.funnel.prior
+        self._fitted_at, self._fitted_on, self._recounts = now, exposures, self.state.recounts
+        # An arm's prior comes from its own items, or the other arms' feedback would reach it.
+        own = table[self.corpus(np.arange(len(table)))] if self.corpus else table
+        return fresh_prior(own, self.policy.max_age_days, now)
 
     def request(
         self,

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
 from firstlight.data import answers
 from firstlight.data.log import BATCH_ROWS
 from firstlight.data.records import Records
@@ -16,13 +18,12 @@ from firstlight.runtime.arms import Arms, Pin
 from firstlight.runtime.engine import Engine
 from firstlight.runtime.items import ItemState
 from firstlight.runtime.model import Model
+from firstlight.schema import Array
 
 log = logging.getLogger(__name__)
 Key = TypeVar("Key")
 
-# Requests check every rule themselves, so after new counts the pools can wait a little, and longer after none.
-_REFRESH_AFTER_COUNTS_S = 0.4
-_REFRESH_ANYWAY_S = 10.0
+_REFRESH_ANYWAY_S = 2.0
 _RETRY_LOAD_S = 30.0
 
 
@@ -39,7 +40,7 @@ class Follower:
         self.arrival = 0
         self._following = threading.Lock()
         self._control_id = 0
-        self._refreshed, self._counted = float("-inf"), False
+        self._refreshed = float("-inf")
         self._releases: dict[str, dict[str, Any]] = {}
         self._loaded: dict[str, Path] = {}
         self._pinned: dict[Pin, Model] = {}
@@ -52,10 +53,9 @@ class Follower:
             head = self.records.log.head()
             while self.arrival < head:
                 self._apply_records(self.records.log.head(self.arrival, BATCH_ROWS))
-            waited = time.monotonic() - self._refreshed
-            if waited > (_REFRESH_AFTER_COUNTS_S if self._counted else _REFRESH_ANYWAY_S):
+            if time.monotonic() - self._refreshed > _REFRESH_ANYWAY_S:
                 with self.lock:
-                    self._refresh()
+                    self._refresh(np.empty(0, np.int64))
 
     def load_champions(self) -> None:
         """Swap in any new release, and any version that an arm names.
@@ -110,14 +110,14 @@ class Follower:
         with self.lock:
             if counted is not None:
                 self.state.recount(counted)
+            only_items = counted is None and arms is self.arms and policy == self.engine.policy
             self.arms = arms
             for pin in self._pinned.keys() - arms.pins().keys():
                 del self._pinned[pin]
             self.switch = self.switch._replace(**changes[switch.TOPIC])
             self.engine.policy = policy
-            for field in ("hidden", "graduated"):
-                self.state.mark(field, changes[field])
-            self._refresh()
+            marked = np.concatenate([self.state.mark(field, changes[field]) for field in ("hidden", "graduated")])
+            self._refresh(marked if only_items else None)
         self._control_id = controls[-1].id
 
     def _apply_records(self, until: int) -> None:
@@ -127,20 +127,16 @@ class Follower:
             models = (*self.engine.models.values(), *self._pinned.values())
             vectors = [(model, model.towers.embed_items(items)) for model in models]
             with self.lock:
-                self.state.update(items)
+                changed = self.state.update(items)
                 for model, embedded in vectors:
                     model.place(self.state, items, embedded)
-                self._refresh()
+                self._refresh(changed)
         if streams & {"events", "decisions"}:
             exposures = self.records.exposures(after=self.arrival, until=until)
             with self.lock:
-                known = len(self.state.ids)
-                self.state.count(exposures)
-                self._counted = True
-                if len(self.state.ids) > known:
-                    self._refresh()
+                self._refresh(self.state.count(exposures))
         self.arrival = until
 
-    def _refresh(self) -> None:
-        self.arms.refresh(self.clock(), self._pinned)
-        self._refreshed, self._counted = time.monotonic(), False
+    def _refresh(self, changed: Array | None = None) -> None:
+        self.arms.refresh(self.clock(), self._pinned, changed)
+        self._refreshed = time.monotonic()

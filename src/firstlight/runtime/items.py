@@ -36,8 +36,11 @@ class ItemState:
         # What only the main list reads stays out of the table, whose records the slot copies on every request.
         self.trend, self.topics, self._topic_codes = LiveTrend(), np.zeros((1, _TOPICS), np.int32), Codes()
         self.revision = 0
+        self.exposures = 0
         self._table = np.zeros(0, ITEM)
         self._rows = KeyMap(np.int64, missing=-1)
+        # Keys are hashes, so their last bits find most rows in one step, where the map's search takes twenty.
+        self._guesses, self._keys = np.zeros(0, np.int64), np.zeros(0, np.uint64)
         # What each exposure has already added to the counts, so that repeats and late halves count once.
         self._ledger = KeyMap(np.uint8, missing=0)
         self._pending: list[tuple[Array, Array]] = []
@@ -50,15 +53,24 @@ class ItemState:
 
     def rows(self, keys: Array) -> Array:
         """Each key's row, or -1."""
-        return self._rows.get(keys)
+        if not self.ids:
+            return np.full(len(keys), -1)
+        rows: Array = self._guesses.take(self._cell(keys))
+        if len(wrong := (self._keys.take(rows) != keys).nonzero()[0]):
+            rows[wrong] = self._rows.get(keys[wrong])
+        return rows
+
+    def _cell(self, keys: Array) -> Array:
+        cells: Array = keys.view(np.int64) & (len(self._guesses) - 1)
+        return cells
 
     def row(self, item_id: str) -> int | None:
         """The row of an item whose record has arrived."""
         (row,) = self.rows(np.array([key_of(item_id)], np.uint64)).tolist()
         return row if row >= 0 and np.isfinite(self._table["published"][row]) else None
 
-    def update(self, items: pa.Table) -> None:
-        """Take in rows of `Records.current`, but for those older than what is held."""
+    def update(self, items: pa.Table) -> Array:
+        """Take in rows of `Records.current`, but for those older than what is held. Returns the rows changed."""
         rows = self._admit(items["key"].to_numpy(), items["item_id"])
         newer = seconds(items["valid_from"]) >= self._table["valid_from"][rows]
         items, rows, table = items.filter(newer), rows[newer], self._table
@@ -78,6 +90,7 @@ class ItemState:
         codes = np.array(self._topic_codes.encode(coded.dictionary.to_pylist()), np.int32)
         self.topics[rows] = codes[coded.indices.to_numpy()].reshape(-1, _TOPICS)
         self.revision += 1
+        return rows
 
     def admitting(self, region: str | None) -> Array | None:
         """The codes of the region sets that admit a request. With no region, only unrestricted items do."""
@@ -85,13 +98,14 @@ class ItemState:
             return None
         return np.array([0, *(code for names, code in self.regions.items() if region and region.upper() in names)])
 
-    def mark(self, field: str, values: dict[str, Any]) -> None:
+    def mark(self, field: str, values: dict[str, Any]) -> Array:
         """Set `hidden` or `graduated` by item ID, even for an item that is yet to arrive."""
         rows = self._admit(np.array([key_of(item_id) for item_id in values], np.uint64), pa.array(values, pa.string()))
         self._table[field][rows] = [bool(value) for value in values.values()]
         self.revision += 1
+        return rows
 
-    def count(self, exposures: pa.Table) -> None:
+    def count(self, exposures: pa.Table) -> Array:
         """Add exposures to the counts. One that was counted before only adds what is new about it."""
         entries = pack(exposures)
         rows = self._admit(entries["item"], exposures["item_id"])
@@ -100,6 +114,7 @@ class ItemState:
         self._ledger.set(entries["exposure"], after)
 
         new = before == 0
+        self.exposures += int(np.count_nonzero(new))
         for field in ("impressions", "pending"):
             np.add.at(self._table[field], rows[new], 1)
         positive = is_positive(after) & ~is_positive(before)
@@ -110,6 +125,7 @@ class ItemState:
         if (newest_click := pc.max(exposures["clicked_at"]).value) is not None:
             self._settled_until = max(self._settled_until, newest_click / 1e6 - self._feedback_delay_s)
         self._settle()
+        return rows
 
     def recount(self, exposures: pa.Table) -> None:
         """Forget every count, and start again from these exposures."""
@@ -146,4 +162,9 @@ class ItemState:
             self._rows.set(new, added)
             self.ids += ids.take(unknown[first]).to_pylist()
             rows[unknown] = added[inverse]
+            self._keys = grown(self._keys, len(self.ids))
+            self._keys[added] = new
+            if len(self._guesses) < 2 * len(self.ids):
+                self._guesses, added = np.zeros(4 << len(self.ids).bit_length(), np.int64), np.arange(len(self.ids))
+            self._guesses[self._cell(self._keys[added])] = added
         return rows

@@ -149,7 +149,8 @@ class MainRecommender:
             near, pools = np.union1d(popular[:EXACT_BELOW], self._engine.funnel.servable), {}
             for name, model in models.items():
                 own = rows if name in self._settings.generators else near
-                pools[name] = Pool(model, state, own, self._sources.pools.get(name))
+                pools[name] = Pool(model, state)
+                pools[name].update(own, state.table.take(own), np.ones(len(own), bool))
             self._sources = _Sources(made_from, popular, pools)
         return self._sources
 

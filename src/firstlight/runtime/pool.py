@@ -4,6 +4,7 @@ import numpy as np
 
 from firstlight.index import ExactIndex
 from firstlight.runtime.items import ItemState
+from firstlight.runtime.keymap import grown
 from firstlight.runtime.model import Model
 from firstlight.schema import Array
 
@@ -11,19 +12,28 @@ from firstlight.schema import Array
 class Pool:
     """The model's ScaNN index, less the items that have left, beside an exact index of those that have joined."""
 
-    def __init__(self, model: Model, state: ItemState, rows: Array, previous: "Pool | None" = None) -> None:
-        self.model, self.size = model, len(rows)
-        same = previous is not None and previous.model is model
-        self._index_rows: Array = previous._index_rows if previous and same else state.rows(model.indexed["key"])
-        member = np.zeros(len(state.ids) + 1, bool)
-        member[rows] = True
-        self._usable = member[self._index_rows]
-        if len(state.ids):
-            self._usable &= state.table["valid_from"][self._index_rows] == model.indexed["valid_from"]
-        self._indexed = int(self._usable.sum())
-        member[self._index_rows[self._usable]] = False
-        self._joined = member.nonzero()[0]
-        self._exact = ExactIndex(model.vectors.take(self._joined, axis=0))
+    def __init__(self, model: Model, state: ItemState) -> None:
+        """An empty pool."""
+        self.model, self._state = model, state
+        self._index_rows = state.rows(model.indexed["key"])
+        # Which version of each row's item the index holds. NaN, for none, equals no version.
+        self._versions = np.full(len(state.ids) + 1, np.nan)
+        self._versions[self._index_rows] = model.indexed["valid_from"]
+        self._versions[-1] = np.nan
+        self._usable, self._is_joined = np.zeros((2, len(state.ids) + 1), bool)
+        self._indexed, self._joined, self._exact = 0, np.empty(0, np.int64), ExactIndex(model.vectors[:0])
+
+    def update(self, rows: Array, items: Array, member: Array) -> None:
+        """Say for each of these distinct rows, whose state is `items`, whether it is in the pool."""
+        size = len(self._state.ids)
+        self._usable, self._is_joined = grown(self._usable, size), grown(self._is_joined, size)
+        usable = member & (self._versions.take(rows, mode="clip") == items["valid_from"])
+        self._indexed += np.count_nonzero(usable) - np.count_nonzero(self._usable[rows])
+        self._usable[rows], joined = usable, member & ~usable
+        if joined.any() or self._is_joined[rows].any():
+            self._is_joined[rows] = joined
+            self._joined = self._is_joined.nonzero()[0]
+            self._exact = ExactIndex(self.model.vectors.take(self._joined, axis=0))
 
     def search(self, query: Array, k: int) -> tuple[Array, Array]:
         if not self._indexed:
@@ -41,10 +51,11 @@ class Pool:
 
     def _search_index(self, query: Array, k: int) -> tuple[Array, Array]:
         assert self.model.index is not None
-        width = -(-k * len(self._usable) // self._indexed)
+        width = -(-k * len(self._index_rows) // self._indexed)
         while True:
             places, scores = self.model.index.search(query, width)
-            usable = self._usable[places]
+            rows = self._index_rows[places]
+            usable = self._usable[rows]
             if np.count_nonzero(usable) >= k or len(places) < width:
-                return self._index_rows[places[usable][:k]], scores[usable][:k]
+                return rows[usable][:k], scores[usable][:k]
             width *= 2

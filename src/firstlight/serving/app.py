@@ -5,10 +5,11 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from importlib.metadata import version
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from fastapi import FastAPI, Path, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import Field, TypeAdapter
 from pydantic_core import to_json
@@ -25,6 +26,7 @@ from firstlight.serving.openapi import add_docs, takes
 from firstlight.serving.page import add_page
 from firstlight.serving.problems import on_error, parse, read_body
 from firstlight.serving.recommend import Recommender
+from firstlight.serving.shortcut import Shortcut
 from firstlight.serving.worker import Worker
 
 ItemId = Annotated[str, Path(min_length=1, max_length=MAX_ID_LENGTH)]
@@ -42,7 +44,13 @@ def create_app(worker: Worker) -> FastAPI:
         with worker.running():
             yield
 
-    app = FastAPI(title="Firstlight", version=version("firstlight"), lifespan=lifespan, openapi_url=None)
+    app = FastAPI(
+        title="Firstlight",
+        version=version("firstlight"),
+        lifespan=lifespan,
+        openapi_url=None,
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
     for kind in (HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, on_error)
     _add_slot(app, worker)
@@ -69,6 +77,8 @@ def _add_slot(app: FastAPI, worker: Worker) -> None:
         worker.keys.require(request, "serve")
         answer = await recommender.recommend(parse(await read_body(request), shape))
         return Response(to_json(answer), media_type="application/json")
+
+    app.add_middleware(Shortcut, route=cast(APIRoute, app.routes[-1]))
 
 
 def _add_write(
