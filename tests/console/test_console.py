@@ -106,7 +106,7 @@ def test_a_browser_walks_every_page_of_an_empty_home(home):
         assert all("have not run yet" in texts[page] for page in ("Data checks", "Data Docs"))
         assert "No experiments yet" in texts["Experiments"]
         assert "No item is fresh" in texts["Items"]
-        assert "/v1/recommend" in texts["API"]
+        assert all(word in texts["API"] for word in ("/v1/recommend", "shadow", "dwell_s"))
         assert f"There is no item “{EVIL}”" in look_up(browser, client, "items", EVIL)
         assert "None of the 0 fresh items" in look_up(browser, client, "users", "anyone")
 
@@ -119,7 +119,7 @@ def test_a_browser_explains_an_incident_and_html_stays_text(troubled, tmp_path):
         for expected in ("Not healthy", "stopped by events.bot", "2025-12-31 23:00 UTC", "the bandit alone", "100.0%"):
             assert expected in texts["Health"]
         assert all(EVIL in texts[page] for page in ("Models", "Data checks", "Items"))
-        assert re.search(r"good_ctr b .*% to .*%", texts["Experiments"].replace("\n", " "))
+        assert re.search(r"good_ctr \S+% \S+% to \S+%", texts["Experiments"])
         assert "events.bot" in texts["Data Docs"]
         assert "It can be shown" in (text := look_up(browser, client, "items", EVIL)) and text.count(EVIL) == 5
         assert "no longer fresh" in look_up(browser, client, "items", "old")
@@ -155,6 +155,16 @@ def test_every_page_needs_a_key_that_can_read_and_changes_nothing(troubled, star
     assert {"https://mlflow.example", "https://air.example/"} <= set(
         re.findall('href="(.*?)"', client.get(PATHS[0]).text)
     )
+
+
+def test_an_arm_with_the_slot_off_is_given_as_the_reason(home, start):
+    store(home, items=[item(f"i{n}") for n in range(12)], events=[click("u", "i0", 5)])
+    arms = (Arm(name="off", slot=False), Arm(name="on"))
+    experiment, client = experiments.create(home, Design(name="x", share=0.5, arms=arms), T0), start()
+    by_arm = {experiment.arm_of(f"i{n}").name: f"i{n}" for n in range(12)}
+    for page, why in (("items", "in an arm with the slot off"), ("users", "the slot is off in this")):
+        told = {arm: why in client.get(f"/console/{page}", params={"id": id_}).text for arm, id_ in by_arm.items()}
+        assert told == {"off": True, "on": False}
 
 
 def test_the_runbook_has_an_entry_for_every_alert_and_check(troubled):

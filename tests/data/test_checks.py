@@ -121,7 +121,7 @@ def test_only_the_last_runs_keep_rows_and_data_docs_which_load_nothing(tiny):
     assert sorted(kept_docs(home)) == [run["run"] for run in runs[1:]]
     page = kept_docs(home)[runs[-1]["run"]].read_text()
     assert "events.source.range" in page
-    assert not re.search(r"<script|<link|<img|url\(|@import", page)
+    assert not re.search(r"<script|<link|<img|<a |alert\(1|url\(|@import", page)
 
 
 @pytest.mark.slow

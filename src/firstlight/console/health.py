@@ -33,10 +33,9 @@ def _checks(scene: Scene) -> Iterator[Problem]:
     for outcome in outcomes_of(scene.records.home, scene.status["checks"] or {}):
         detail = f"{outcome.what[0].upper()}{outcome.what[1:]}."
         if not outcome.passed and outcome.blocks:
-            command = outcome.window and f"firstlight check exclude {outcome.window} --reason TEXT"
-            fix = f"{outcome.fix}." + " Then exclude the window, or accept it if it is sound:" * bool(command)
+            fix = f"{outcome.fix}." + " To go on, accept or exclude the window:" * bool(outcome.command)
             title = f"Training is stopped by {outcome.name}"
-            yield Problem("bad", title, detail, fix, outcome.entry, outcome.since, command)
+            yield Problem("bad", title, detail, fix, outcome.entry, outcome.since, outcome.command)
         elif not outcome.passed and outcome.name != "events.late_items":
             yield Problem("warn", f"{outcome.name} warns", detail, f"{outcome.fix}.", outcome.entry, outcome.since)
 

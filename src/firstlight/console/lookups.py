@@ -13,6 +13,7 @@ from firstlight.console.scene import Scene
 from firstlight.data.records import Records
 from firstlight.features.user_state import UserState
 from firstlight.funnel.bandit import posterior, trials
+from firstlight.runtime import experiments
 from firstlight.runtime.engine import Engine
 from firstlight.runtime.explain import explain
 from firstlight.schema import DAY, Array, key_of
@@ -28,18 +29,31 @@ def item(scene: Scene, item_id: str) -> dict[str, Any] | None:
     low, high = betaincinv(alpha, beta, [0.025, 0.975]).tolist()
     rates = np.linspace(0, min(1, 2 * high), 202)[1:-1]
     alphas, betas = posterior(scene.items[scene.fresh], scene.prior)
-    return shown | {
-        "policy": scene.policy,
-        "rating": float(state["rating"][0]),
-        "waiting": shown["impressions"] - int(trials(state)[0]),
-        "leaves": min(shown["published"] + scene.policy.max_age_days * DAY, float(state["expires"][0])),
-        "posterior": {"alpha": alpha, "beta": beta, "low": low, "high": high},
-        "ahead": int((alphas / (alphas + betas) > alpha / (alpha + beta) + 1e-9).sum()),
-        "fresh": len(scene.fresh),
-        "paused": scene.status["slot"]["paused"],
-        "widest": float(min(1, 2 * high)),
-        "densities": [_density(rates, alpha, beta), _density(rates, *scene.prior)],
-    }
+    return (
+        shown
+        | _arm(scene, shown["record"])
+        | {
+            "policy": scene.policy,
+            "rating": float(state["rating"][0]),
+            "waiting": shown["impressions"] - int(trials(state)[0]),
+            "leaves": min(shown["published"] + scene.policy.max_age_days * DAY, float(state["expires"][0])),
+            "posterior": {"alpha": alpha, "beta": beta, "low": low, "high": high},
+            "ahead": int((alphas / (alphas + betas) > alpha / (alpha + beta) + 1e-9).sum()),
+            "fresh": len(scene.fresh),
+            "paused": scene.status["slot"]["paused"],
+            "widest": float(min(1, 2 * high)),
+            "densities": [_density(rates, alpha, beta), _density(rates, *scene.prior)],
+        }
+    )
+
+
+def _arm(scene: Scene, record: dict[str, Any]) -> dict[str, Any]:
+    """A co-diverted experiment keeps an item to one arm's users."""
+    for experiment in experiments.running(scene.records.log):
+        unit = (experiment.split == "provider" and record["provider_id"]) or record["item_id"]
+        if experiment.co_diverted and (arm := experiment.arm_of(unit)):
+            return {"arm": experiment.label(arm), "arm_off": not arm.slot}
+    return {"arm": None, "arm_off": False}
 
 
 def item_rows(scene: Scene, rows: list[int]) -> list[dict[str, Any]]:

@@ -59,6 +59,7 @@ def _environment() -> Environment:
         "span": _span,
         "count": "{:,.0f}".format,
         "figure": _figure,
+        "brief": _brief,
         "percent": "{:.1%}".format,
         "change": "{:+.1%}".format,
         "code": _code,
@@ -75,6 +76,11 @@ def _span(seconds: float) -> str:
 
 def _figure(value: float | None) -> str:
     return "-" if value is None else f"{value:,.0f}" if abs(value) >= 1_000 else f"{value:.3g}"
+
+
+def _brief(value: float) -> str:
+    size, suffix = next((unit for unit in ((1e9, "B"), (1e6, "M"), (1e3, "k")) if value >= unit[0]), (1, ""))
+    return _figure(round(value / size, 3)) + suffix
 
 
 def _code(text: str) -> Markup:

@@ -8,7 +8,6 @@ from datetime import UTC, datetime
 from typing import Any
 
 import great_expectations as gx
-import pandas as pd
 import pyarrow as pa
 from great_expectations.core import ExpectationSuiteValidationResult, ExpectationValidationResult, RunIdentifier
 from great_expectations.data_context.types.base import (
@@ -28,11 +27,14 @@ SAMPLE_ROWS = 3
 _LISTED_ROWS = 200
 
 # Data Docs load their scripts, styles and images from other hosts, so those go, and this stands in for them.
-_OUTSIDE = re.compile(r"<(script|style|nav)\b.*?</\1>|<(link|img)\b[^>]*>", re.DOTALL)
-_STYLE = """<style>body{font:15px/1.5 system-ui,sans-serif;max-width:70rem;margin:auto;padding:1rem}
-table{border-collapse:collapse;width:100%}td,th{border-bottom:1px solid #ccc;padding:.3rem .6rem;text-align:left}
-.modal,.navigation-panel,button{display:none}.text-danger::before{content:"Failed ";color:#b3261e}
-.text-success::before{content:"Passed ";color:#14713d}.badge{font-family:monospace}</style></head>"""
+_OUTSIDE = re.compile(r"<(script|style|nav)\b.*?</\1>|</?(link|img|a)\b[^>]*>", re.DOTALL)
+_STYLE = """<style>
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 70rem; margin: auto; padding: 1rem; overflow-wrap: anywhere }
+h5 { font-size: 1.1em; margin: 1.5em 0 0 } table { border-collapse: collapse; width: 100% } i { font-style: normal }
+td, th { border-bottom: 1px solid #ccc; padding: .3rem .6rem; text-align: left }
+.modal, footer, .col-lg-2, .collapse, p:has(+ .collapse), #section-1 i { display: none }
+i.text-danger::before { content: "Failed"; color: #b3261e } i.text-success::before { content: "Passed"; color: #14713d }
+</style></head>"""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Check:
     """Its first word names the suite."""
     rows: pa.Table
     expectation: ColumnMapExpectation
+    """Over a column of numbers or truth values, which keeps users' text out of the Data Docs."""
     # What is wrong when it fails, and what to do.
     fault: str
     fix: str
@@ -70,7 +73,7 @@ def validate(checks: Sequence[Check]) -> list[ExpectationValidationResult]:
     for (name, _), members in suites.items():
         table = pa.table({check.name: check.rows[check.expectation.column] for check in members})
         suite = gx.ExpectationSuite(name, [check.expectation.copy(update={"column": check.name}) for check in members])
-        batch = batches.get_batch({"dataframe": table.to_pandas(types_mapper=_keep_text_in_arrow)})
+        batch = batches.get_batch({"dataframe": table.to_pandas()})
         form = {"result_format": "SUMMARY", "partial_unexpected_count": _LISTED_ROWS}
         results |= {_column(result): result for result in batch.validate(suite, result_format=form).results}
     return [results[check.name] for check in checks]
@@ -113,7 +116,3 @@ def data_docs(results: list[ExpectationValidationResult]) -> str:
 def _column(result: ExpectationValidationResult) -> str:
     assert result.expectation_config
     return str(result.expectation_config.kwargs["column"])
-
-
-def _keep_text_in_arrow(type_: pa.DataType) -> Any:
-    return pd.StringDtype("pyarrow") if type_ == pa.string() else None

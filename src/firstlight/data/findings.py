@@ -37,6 +37,14 @@ class Outcome:
         return None if self.since is None or self.until is None else window_text(self.since, self.until)
 
     @property
+    def command(self) -> str | None:
+        """The answer that on-call most likely wants, if the producer cannot mend the data."""
+        if not (self.window and self.blocks):
+            return None
+        verb, narrowed = "accept" if self.name == "events.stalled" else "exclude", self.name == "events.bot"
+        return f"firstlight check {verb} {self.window}{' --user ID' * narrowed} --reason TEXT"
+
+    @property
     def entry(self) -> str:
         """Its anchor in the runbook. The checks of each field, such as `events.kind.null`, share one."""
         parts = self.name.split(".")
@@ -50,8 +58,8 @@ class Outcome:
         since = "" if self.since is None else f", since {moment(self.since):%Y-%m-%d %H:%M} UTC"
         lines = [f"{self.name}: {self.what}{since}. {self.fix}."]
         lines += [json.dumps(row, ensure_ascii=False) for row in self.sample]
-        if self.window and self.blocks:
-            lines.append(f"To go on: firstlight check accept|exclude {self.window} --reason TEXT")
+        if self.command:
+            lines.append(f"To go on, accept or exclude the window: {self.command}")
         return "\n    ".join([*lines, f"Runbook: {self.runbook}"])
 
 

@@ -45,18 +45,20 @@ def incidents(hours: Hours, settings: CheckSettings) -> list[Check]:
 def _time_zone(hours: Hours) -> Check:
     shift, severity = best_shift(hours)
     fault = f"hold events that look stamped {abs(shift)} hours too {'late' if shift > 0 else 'early'}"
-    fix = "Make the producer write UTC, or import with --timezone"
+    fix = "Make the producer write UTC, or import with `--timezone`"
     return _hourly(hours, "events.time_zone", severity, fault, fix, hours.rows)
 
 
 def _stalled(hours: Hours, settings: CheckSettings) -> Check:
-    silent = (hours.starts > hours.newest) & hours.open & hours.usable
+    later, unanswered = hours.starts > hours.newest, hours.open & hours.usable
+    silent = later & unanswered
     days = hours.earlier(hours.users)[:, silent] * hours.elapsed[silent]
     totals = np.sort(np.nansum(days, 1)[np.isfinite(days).any(1)])
     # The second quietest day of the week, so that a weekend is no alarm.
     missed = totals[len(totals) // 4] if len(totals) >= FEWEST_EARLIER_DAYS else 0
     minutes = (hours.at - hours.newest) / 60
-    severity = (silent & (hours.elapsed > 0)) * min(missed / MISSED_USERS, minutes / settings.max_lag_minutes)
+    late = (minutes - 60 * hours.elapsed[later & ~unanswered].sum()) / settings.max_lag_minutes
+    severity = (silent & (hours.elapsed > 0)) * min(missed / MISSED_USERS, late)
     fault = f"are silent, as no event has come for {minutes:,.0f} minutes"
     return _hourly(hours, "events.stalled", severity, fault, _RESEND, hours.rows, hours.usual(hours.rows))
 
@@ -65,7 +67,7 @@ def _bot(hours: Hours, settings: CheckSettings) -> Check:
     by_user = "(SELECT hour, user_id, count(*) AS events FROM events WHERE NOT repeat GROUP BY ALL)"
     (busiest,) = hours.series("max(events)", source=by_user)
     severity = busiest / np.maximum(settings.max_user_events_per_hour, 5 * hours.usual(busiest))
-    fix = "Exclude that user alone, by adding --user ID"
+    fix = "Block that user, whom the sample rows name first"
     sample = f"FROM {by_user} ORDER BY events DESC"
     return _hourly(hours, "events.bot", severity, "have one user with far too many events", fix, busiest, None, sample)
 
@@ -79,7 +81,7 @@ def _dwell_unit(hours: Hours) -> Check:
     (count,) = hours.series(f"count_if({far})")
     severity = np.minimum(count / FEWEST_USERS, count / timed / (0.1 + 3 * hours.usual(count / timed)))
     fault = "have dwell times that look like another unit, such as milliseconds"
-    fix = "Make the producer send seconds, or import with --map dwell_s=COLUMN:ms"
+    fix = "Make the producer send seconds, or import with `--map dwell_s=COLUMN:ms`"
     return _hourly(hours, "events.dwell_unit", severity, fault, fix, count, None, f"FROM events WHERE {far}")
 
 
@@ -169,12 +171,14 @@ def _topic_drift(hours: Hours) -> Check:
     # A few users' topics differ by chance, and so an hour is compared only if it has about its usual number.
     enough = np.minimum(hours.users / MISSED_USERS, 2 * hours.users / hours.usual(hours.users))
     severity = np.minimum((moved - hours.usual(moved)) / (15 + 60 / np.sqrt(hours.users)), enough)
-    fault = "have an unusual mix of topics, counted as the percentage of events that moved"
+    fault = "have an unusual mix of topics"
     fix = "See whether it is news, a change in the main feed, or wrong item records"
     sample = (
         f"SELECT hour, topic, round(share, 2) AS share, round(usual, 2) AS usual FROM {mix} ORDER BY share - usual DESC"
     )
-    return _hourly(hours, "events.topic_drift", severity, fault, fix, moved, None, sample, blocks=False)
+    return _hourly(
+        hours, "events.topic_drift", severity, fault, fix, moved / 100 * hours.rows, None, sample, blocks=False
+    )
 
 
 def _hourly(
@@ -198,7 +202,7 @@ def _hourly(
         expected = np.nan_to_num(hours.usual(seen) if usual is None else usual)[worst]
         rows = query(f"FROM ({sample}) WHERE hour = {worst} LIMIT {SAMPLE_ROWS}", events=hours.events)
         return {
-            "fault": f"hours {fault} ({seen[worst]:,.0f} in the worst, where {expected:,.0f} is usual)",
+            "fault": f"hours {fault} ({seen[worst]:,.0f} events in the worst, where {expected:,.0f} is usual)",
             "sample": sample_of(
                 rows.select(EVENTS.names) if "kind" in rows.column_names else rows.drop_columns("hour")
             ),

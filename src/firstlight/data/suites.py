@@ -111,9 +111,10 @@ def ranges(log: Snapshot) -> Iterator[Check]:
         between = gxe.ExpectColumnValuesToBeBetween(column=column, min_value=low, max_value=high)
         yield Check(f"{stream}.{column}.range", table, between, f"{stream} have a {column} that is not {rule}", _BYPASS)
     for column, words in (("kind", KINDS), ("source", SOURCES)):
-        in_set = gxe.ExpectColumnValuesToBeInSet(column=column, value_set=list(words))
+        events = log.tables["events"]
+        rows = events.append_column("known", pc.is_in(events[column], pa.array([*words, None])))
         fault = f"events have a {column} other than {', '.join(words)}"
-        yield Check(f"events.{column}.range", log.tables["events"], in_set, fault, _BYPASS)
+        yield Check(f"events.{column}.range", rows, holds("known"), fault, _BYPASS)
 
 
 def embeddings(log: Snapshot) -> Iterator[Check]:

@@ -85,7 +85,7 @@ def _add_lookups(router: APIRouter, worker: Worker) -> None:
         with follower.lock:
             place = follower.arms.of(asked)
             told = lookups.recommendation(place.engine, user, worker.clock(), region or None)
-        withheld = follower.switch.withholds(asked) or (None if place.slot else "off_in_arm")
+        withheld = follower.switch.withholds(asked) if place.slot else "off_in_arm"
         told |= {"withheld": withheld, "arm": place.label, "own_ranker": bool(worker.settings.serving.ranker_url)}
         return page(worker, "users", values | await run_in_threadpool(lookups.with_titles, worker.records, told))
 

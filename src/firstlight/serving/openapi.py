@@ -22,6 +22,9 @@ def document(app: FastAPI) -> dict[str, Any]:
     for operation in (operation for path in spec["paths"].values() for operation in path.values()):
         for content in operation.get("requestBody", {}).get("content", {}).values():
             components["schemas"] |= content["schema"].pop("$defs", {})
+            if name := content["schema"].get("title"):
+                components["schemas"][name] = content["schema"]
+                content["schema"] = {"$ref": f"#/components/schemas/{name}"}
         operation["responses"].pop("422", None)
         operation["responses"]["4XX"] = {
             "description": "An RFC 9457 problem.",

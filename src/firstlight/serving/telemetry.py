@@ -26,7 +26,8 @@ CANDIDATES = Counter("firstlight_candidates", "Candidates that came out of each 
 FALLBACKS = Counter("firstlight_fallbacks", "Requests on which a stage was missing, failed or ran out.", ["reason"])
 
 # Looking a label up takes longer than counting.
-_request, _stage, _candidates = (functools.cache(metric.labels) for metric in (REQUESTS, STAGES, CANDIDATES))
+_request, _stage = functools.cache(REQUESTS.labels), functools.cache(STAGES.labels)
+_candidates = functools.cache(CANDIDATES.labels)
 
 
 class Observed:
