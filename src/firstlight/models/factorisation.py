@@ -1,7 +1,7 @@
 """The generators that need no TensorFlow: WALS and SGD on one objective, and `content`, which only counts tokens.
 
 Both minimise, over the block matrix, `sum(weight * (1 - u.v)**2)` on observed pairs, plus `gravity * sum((u.v)**2)` on
-all pairs, plus L2.
+all pairs, plus L2. WALS counts an observed pair's gravity as part of its weight.
 """
 
 from pathlib import Path
@@ -16,7 +16,7 @@ from firstlight.features.encoder import EncodedItems, Encoder
 from firstlight.features.feedback import observation_weights
 from firstlight.features.tokens import group_tokens
 from firstlight.models.vocabulary import build_encoder, describe
-from firstlight.schema import Array
+from firstlight.schema import DAY, Array
 from firstlight.settings import Settings
 from firstlight.settings.models import ModelSettings
 from firstlight.settings.page import FactorSettings, SgdSettings, WalsSettings
@@ -68,8 +68,7 @@ def wals(matrix: sparse.csr_matrix, rows: Array, columns: Array, settings: WalsS
     """Improve the factors in place."""
     from implicit.cpu.als import AlternatingLeastSquares
 
-    # `implicit` fixes the unobserved weight at 1, so the whole objective is divided by ours. It also gives an observed
-    # pair no gravity of its own, which only matters where the two weights are close.
+    # `implicit` fixes the unobserved weight at 1, so the whole objective is divided by ours.
     confidence = matrix / settings.unobserved_weight
     with threadpool_limits(1, "blas"):
         model = AlternatingLeastSquares(settings.dim, settings.l2 / settings.unobserved_weight)
@@ -136,7 +135,9 @@ def _block_matrix(
 
 
 def _weights(dataset: Dataset, examples: Array, settings: FactorSettings) -> Array:
-    weights = observation_weights(dataset.timelines.entries[examples])
+    entries = dataset.timelines.entries[examples]
+    recency = 0.5 ** ((entries["time"].max() - entries["time"]) / DAY / settings.half_life_days)
+    weights: Array = observation_weights(entries) * recency / recency.mean()
     if settings.weights == "rating":
         ratings = dataset.exposures["rating"].to_numpy()[examples]
         rated = np.isfinite(ratings)

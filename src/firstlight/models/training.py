@@ -19,6 +19,7 @@ from firstlight.models.learner import Learner, Shape, learner_for
 from firstlight.models.vocabulary import Checkpoint, build_encoder, choose_ids, describe, initial_tables
 from firstlight.schema import Array
 from firstlight.settings import Settings
+from firstlight.settings.models import RankerSettings
 from firstlight.settings.page import GENERATORS
 
 logger = logging.getLogger(__name__)
@@ -138,7 +139,8 @@ class _Run:
 
     def fit(self) -> dict[str, float]:
         examples, pool, held, warm = self.examples, self.pool, self.held, self.warm
-        card, epochs = self.batches.encoder.card, self.batches.settings.epochs
+        card, settings = self.batches.encoder.card, self.batches.settings
+        epochs = settings.id_epochs if card.ids and isinstance(settings, RankerSettings) else settings.epochs
         metrics: dict[str, float] = {}
         # Held-out items cannot judge a model that leans on IDs.
         if warm or (card.ids and card.kind != "two_tower") or epochs == 1 or not held.any():

@@ -55,3 +55,5 @@ class RankerSettings(ModelSettings):
     """The most passes over the log. Training stops sooner when held-out items stop improving."""
     item_id_and_popularity: bool | Literal["auto"] = "auto"
     """Learn demand from IDs, recent popularity and age, for the main list. `auto` follows `page.generators`."""
+    id_epochs: PositiveInt = 2
+    """Passes over the log when it reads IDs, which held-out items cannot judge."""

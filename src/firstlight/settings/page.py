@@ -19,7 +19,7 @@ class PageSettings(Section):
     """Candidates that each source adds to the pool."""
     objective: Literal["clicks", "watch_time", "blend"] = "blend"
     """Good clicks, expected dwell, or the two mixed by `funnel.dwell_weight`."""
-    demand_weight: NonNegativeFloat = 1.0
+    demand_weight: NonNegativeFloat = 2.0
     """The objective is multiplied by the ranker's chance that the user picks the item, to this power."""
     freshness: NonNegativeFloat = 0.2
     """A new item's score is raised by this share."""
@@ -58,19 +58,23 @@ class FactorSettings(SpaceSettings):
     """The weight of a side feature's entry in the block matrix, where a positive weighs about 1. 0 leaves them out."""
     weights: Literal["dwell", "rating"] = "dwell"
     """What makes one positive weigh more than another in training."""
+    half_life_days: PositiveFloat = 14.0
+    """In training, a positive weighs half as much as one that is this much newer."""
     initial_norm: PositiveFloat = 0.1
     """The length of a random first vector. A rare item keeps much of it, so a long one would outrank common items."""
 
 
 class WalsSettings(FactorSettings):
-    unobserved_weight: PositiveFloat = 0.05
+    unobserved_weight: PositiveFloat = 0.03
     """The weight with which every pair is pulled towards 0. Too little lets unrelated groups fold together."""
 
 
 class SgdSettings(FactorSettings):
+    epochs: PositiveInt = 25
+    """Passes over the matrix."""
     gravity: NonNegativeFloat = 0.05
     """The weight with which every pair is pulled towards 0. Too little lets unrelated groups fold together."""
-    learning_rate: PositiveFloat = 0.2
+    learning_rate: PositiveFloat = 0.4
     """Adagrad's rate."""
 
 
