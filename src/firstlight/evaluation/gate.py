@@ -146,6 +146,9 @@ class Gate:
 
     def _play(self, model: Model) -> Showing:
         model.add(self._holdout.state(), self._items)
+        if self._name == "realtime":
+            # Both cover the whole middle funnel. A stale one would otherwise fall back, and take the two-tower's DUIC.
+            model.learned[:] = True
         if not np.isfinite(model.vectors).all():
             raise ModelFault("its item vectors are not all finite")
         return self._showing(lambda state: Engine(state, {**self._others, self._name: model}, self._policy), model)

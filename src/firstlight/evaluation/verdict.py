@@ -10,9 +10,9 @@ from firstlight.schema import Array
 Outcome = Literal["pass", "reject", "inconclusive"]
 
 Z = 1.96
-# Sampling is not all of the judge's error, so its interval is wider by both of these, which come from simulated worlds.
+# Sampling is not all of the judge's error, so its interval is wider by both of these, chosen on development runs.
 # It favours a model that learned from the same data as itself, and it sees only part of any loss.
-_JUDGE_ERROR, _JUDGE_SHRINKAGE = 0.03, 0.4
+_JUDGE_ERROR, _JUDGE_SHRINKAGE = 0.02, 0.4
 NAMES = {"duic": "DUIC", "dwell": "Estimated dwell", "rank": "The rank of logged positives"}
 
 

@@ -54,7 +54,7 @@ def verdict_page(verdict: Mapping[str, Any]) -> str:
 
 def _plots(verdict: Mapping[str, Any]) -> str:
     figure = Figure(figsize=(10, 3))
-    changes, coverage = figure.subplots(1, 2, gridspec_kw={"left": 0.2, "right": 0.98, "bottom": 0.17, "wspace": 0.3})
+    changes, coverage = figure.subplots(1, 2, gridspec_kw={"left": 0.22, "right": 0.98, "bottom": 0.17, "wspace": 0.3})
     _changes(changes, [check for check in verdict["checks"] if check["change"] is not None and not check["users"]])
     for side, curve in verdict["coverage"].items():
         coverage.plot(list(curve), list(curve.values()), marker="o", label=side)

@@ -68,7 +68,7 @@ def end(records: Records, registry: Registry, model: str, outcome: Outcome, why:
     canary = records.log.controls(CANARIES)[model]
     if canary["experiment"] in experiments.stored(records.log):
         job.stop(records.home, canary["experiment"], at)
-    registry.tag(model, canary["version"], "canary", why)
+    registry.tag(model, canary["version"], f"canary_{outcome}", why)
     if outcome != "pass":
         registry.tag(model, canary["version"], "verdict", outcome)
         note(records, model, "withdraw", canary["version"], "the live gate", why)

@@ -13,16 +13,16 @@ class GateSettings(Section):
     holdout_share: float = Field(0.1, gt=0, le=0.5)
     """The share of users, fixed by a salted hash, that no model trains on and the gate replays."""
     window_hours: PositiveFloat = 24
-    """The window of requests to replay. It widens until it holds `requests`."""
+    """The window of held-out requests, which widens until it holds `requests`."""
     requests: PositiveInt = 8_000
-    """How many held-out requests the gate replays, when the log has them."""
+    """How many held-out requests the gate replays. Where the log has fewer, each is replayed up to four times."""
     min_exposures: PositiveInt = 2_000
     """With fewer held-out exposures than this, the verdict is inconclusive."""
     duic_margin: Share = 0.15
     """The largest loss of DUIC against the champion."""
     dwell_margin: Share = 0.10
     """The largest loss of estimated dwell against the champion."""
-    rank_margin: Share = 0.10
+    rank_margin: Share = 0.04
     """The largest loss in the dwell-weighted rank of logged positives against the champion."""
     min_duic: NonNegativeFloat = 0
     """An absolute floor on replayed DUIC."""
