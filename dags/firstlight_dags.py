@@ -73,7 +73,9 @@ def training(name: str, cron: str, deadline_minutes: float) -> None:
         ]
         if settings.approval_hours:
             # The wait is another DAG's, so that this run ends and the next can start.
-            ask = TriggerDagRunOperator.partial(task_id="ask_for_approval", trigger_dag_id=f"{instance}_approval")
+            ask = TriggerDagRunOperator.partial(
+                task_id="ask_for_approval", trigger_dag_id=f"{instance}_approval", logical_date=None
+            )
             ask.expand(conf=inconclusive)
 
 

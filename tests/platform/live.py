@@ -5,7 +5,7 @@ import re
 import signal
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import httpx
 import psutil
@@ -23,6 +23,14 @@ def until(condition):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(2)
     return result
+
+
+def ended(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.status() != psutil.STATUS_ZOMBIE:
+                return False
+    return True
 
 
 class Airflow:

@@ -6,7 +6,7 @@ Starting them is dear, so the story is one test, and each chapter goes on from t
 import json
 import signal
 import sqlite3
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import httpx
@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 from tests.conftest import run_cli
-from tests.platform.live import Airflow, path_of, until, up
+from tests.platform.live import Airflow, ended, path_of, until, up
 from tests.platform.loopback import Kubeflow, Webhook, listening
 from tests.server import recommend
 
@@ -29,6 +29,7 @@ from firstlight.schema import moment
 from firstlight.simulation.world import World, WorldConfig
 
 # A cluster policy sets the DAGs in the simulated world's January: of scheduled runs, it leaves one hourly run.
+# Later hours are manual runs with no logical date, which work as of their `run_after`.
 POLICY = """
 from datetime import UTC, datetime, timedelta
 
@@ -165,6 +166,7 @@ def a_scheduled_hourly_run_waits_for_its_marker(story):
     (run,) = until(lambda: story.airflow.runs("hourly", "scheduled"))
     until(lambda: story.airflow.tasks(run)["wait_for_marker"] == "up_for_reschedule")
     until(lambda: run["dag_run_id"] in [body["run_id"] for body in story.webhook.of("missed_deadline")])
+    assert "firstlight_daily" not in [body["dag_id"] for body in story.webhook]
     assert story.airflow.tasks(run)["import_files"] is None
     story.complete(name)
     run_cli(story.twin.path, "run", "hourly", "--at", hour(1))
@@ -179,7 +181,7 @@ def a_scheduled_hourly_run_waits_for_its_marker(story):
 def a_rejected_model_leaves_the_champion(story):
     story.complete(story.next_hour())
     story.configure("[gate]\nmin_duic = 1e6\n")
-    run = story.airflow.trigger("hourly", hour(2))
+    run = story.airflow.trigger("hourly", run_after=hour(2))
     run_cli(story.twin.path, "run", "hourly", "--at", hour(2), status=3, env={"FIRSTLIGHT_GATE__MIN_DUIC": "1e6"})
     assert story.airflow.finish(run) == TRAINED | {"gate_rejected": "success"}
     story.same_verdict_as_the_command(run, "realtime")
@@ -196,7 +198,7 @@ def an_inconclusive_version_waits_for_approval(story):
     undecided = {"realtime": {"version": "2", "verdict": "inconclusive", "reasons": ["Too few requests."]}}
     Run(story.home, "firstlight_hourly/undecided/0").note(at=epoch(hour(2)), models=undecided, finished=True)
     story.airflow.unpause("approval")
-    run = story.airflow.trigger("hourly", "2026-01-19T02:30:00Z", dag_run_id="undecided")
+    run = story.airflow.trigger("hourly", run_after=hour(2), dag_run_id="undecided")
     assert story.airflow.finish(run) == TRAINED | {"gate_inconclusive": "success", "ask_for_approval": "success"}
     (story.approval,) = story.airflow.runs("approval", "operator_triggered")
     until(lambda: story.airflow.tasks(story.approval)["wait_for_approval"] == "awaiting_input")
@@ -207,7 +209,7 @@ def a_bad_batch_stops_its_dag_before_training(story):
     in_ms = events.set_column(events.column_names.index("dwell_s"), "dwell_s", pc.multiply(events["dwell_s"], 1000))
     story.drop("2026-01-19/02", events=in_ms)
     story.complete("2026-01-19/02")
-    run = story.airflow.trigger("hourly", hour(3))
+    run = story.airflow.trigger("hourly", run_after=hour(3))
     assert story.airflow.finish(run) == TRAINED | {"data_check_failed": "failed"}
     assert story.airflow.facts(run).keys() == {"at", "stopped", "finished"}
     assert str(story.registry.get("realtime", "latest").version) == "2"
@@ -237,35 +239,37 @@ def a_backfill_gets_its_own_time_and_replaces_nothing(story):
 
 def the_watch_reports_an_alias_moved_by_hand(story):
     story.registry.alias("realtime", "champion", "1")
-    run = story.airflow.trigger("experiments", hour(3))
+    run = story.airflow.trigger("experiments", run_after=hour(3))
     assert story.airflow.finish(run) == dict.fromkeys(["analyze", "watch", "send_alerts"], "success")
     assert story.registry.aliases("realtime")["champion"] == "2"
     assert ["moved by hand" in told["text"] for told in story.webhook.of("alert")] == [True]
 
 
 def a_killed_task_stops_its_local_run(story):
-    def steps():
-        found = psutil.process_iter(["cmdline"])
-        return [each for each in found if any("firstlight_index/killed" in word for word in each.info["cmdline"] or [])]
+    def runner_and_step():
+        found = []
+        for member in story.process.children(recursive=True):
+            with suppress(psutil.Error):
+                found += [member] if "firstlight_index/killed" in " ".join(member.cmdline()) else []
+        return found if len(found) > 1 else None
 
     # The step cannot end while this lock is held.
     with promotion_lock(story.home):
-        run = story.airflow.trigger("index", hour(3), dag_run_id="killed")
-        until(lambda: len(steps()) > 1)
+        run = story.airflow.trigger("index", run_after=hour(3), dag_run_id="killed")
+        running = until(runner_and_step)
         story.airflow("PATCH", f"{path_of(run)}/taskInstances/pipeline", new_state="failed")
-        until(lambda: not steps())
+        until(lambda: ended(running))
     assert story.airflow.finish(run) == {"pipeline": "failed"}
     assert list(story.home.folder("runs").iterdir()) == []
 
 
 def on_a_cluster_a_run_that_times_out_is_stopped_and_tried_again(story):
-    story.configure('kubeflow_connection = "kubeflow"\ntimeout_minutes = 0.6\n')
+    story.configure('kubeflow_connection = "kubeflow"\ntimeout_minutes = 1\n')
     story.kubeflow.fate = lambda run: "RUNNING" if len(story.kubeflow.runs) == 1 else "FAILED"
-    run = story.airflow.trigger("index", dag_run_id="remote")
+    run = story.airflow.trigger("index", run_after=hour(3), dag_run_id="remote")
     assert story.airflow.finish(run) == {"pipeline": "failed"}
     assert [remote["state"] for remote in story.kubeflow.runs] == ["CANCELING", "FAILED"]
-    # This run has no logical date, so it works as of when it was asked for.
-    assert epoch(story.kubeflow.runs[0]["runtime_config"]["parameters"]["at"]) == epoch(run["run_after"])
+    assert epoch(story.kubeflow.runs[0]["runtime_config"]["parameters"]["at"]) == epoch(hour(3))
     until(lambda: [told for told in story.webhook.of("failed") if "is FAILED" in told["text"]])
 
 
@@ -273,7 +277,7 @@ def ctrl_c_stops_everything(story):
     family = story.process.children(recursive=True)
     story.process.send_signal(signal.SIGINT)
     assert story.process.wait(300) == 0
-    until(lambda: not [member for member in family if member.is_running() and member.status() != "zombie"])
+    until(lambda: ended(family))
 
 
 @pytest.mark.slow

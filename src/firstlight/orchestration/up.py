@@ -60,9 +60,10 @@ class Stack:
             "MLFLOW_TRACKING_PASSWORD": password,
         }
 
-    def start_server(self, port: int, at: str | None) -> None:
+    def start_server(self, port: int, at: str | None, airflow_port: int) -> None:
         command = ["firstlight", "serve", f"--port={port}", *([f"--at={at}"] if at else [])]
-        self._start("server", command, {"FIRSTLIGHT_SERVING__HOST": _HOST})
+        private = {"FIRSTLIGHT_SERVING__HOST": _HOST, "FIRSTLIGHT_CONSOLE__AIRFLOW_URL": _address(airflow_port)}
+        self._start("server", command, private)
         login = f"the key in {self._home.path / 'keys' / 'admin'}"
         self.services.append(Service("Firstlight", _address(port), login, "/readyz"))
 
@@ -147,7 +148,7 @@ def up(home: Home, port: int, airflow_port: int, mlflow_port: int, at: str | Non
         try:
             if own_mlflow:
                 stack.start_mlflow(mlflow_port)
-            stack.start_server(port, at)
+            stack.start_server(port, at, airflow_port)
             # Schedules follow the real clock, which a server that replays an old log does not.
             stack.start_airflow(airflow_port, paused=at is not None)
             yield stack
