@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 from benchmarks.gate import kuairand
 from benchmarks.gate_candidates import Spoiled, shuffled, spoiled, trained
@@ -18,6 +19,7 @@ from firstlight.evaluation.gate import Gate
 from firstlight.evaluation.holdout import Holdout, held_out
 from firstlight.evaluation.judge import Judge
 from firstlight.evaluation.load_check import load_check
+from firstlight.features.dataset import build_dataset, join_unversioned
 from firstlight.features.encoder import Encoder
 from firstlight.jobs.gate import gate
 from firstlight.jobs.promote import advance
@@ -105,6 +107,23 @@ def test_the_judge_reads_embeddings(template):
     unseen = np.setdiff1d(keys, entries["item"])
     _, dwell = Judge(dataset, Settings()).predict(np.arange(len(unseen)), unseen)
     assert dwell[unseen % 2 == 1].mean() > 2 * dwell[unseen % 2 == 0].mean()
+
+
+@pytest.mark.parametrize("sparse", ["positions on clicks alone", "no users", "clicks alone"])
+def test_the_judge_copes_with_a_sparse_log(template, sparse):
+    snapshot = template[0]
+    exposures, users = snapshot.exposures, snapshot.records.current("users")
+    if sparse == "positions on clicks alone":
+        positions = pc.if_else(exposures["clicked"], pc.add(exposures["position"], 1), None)
+        exposures = exposures.drop_columns("position").append_column("position", positions)
+    logged = exposures.filter(exposures["positive"]) if sparse == "clicks alone" else exposures
+    join = join_unversioned(snapshot.catalogue, users.slice(0, 0) if sparse == "no users" else users)
+    dataset = build_dataset(logged, snapshot.catalogue, join, snapshot.at)
+    rows = held_out(dataset, Settings()).nonzero()[0]
+    good_click, _ = Judge(dataset, Settings()).predict(rows, dataset.timelines.entries["item"][rows])
+    # Random items stand in for as many non-clicks as there are clicks.
+    rate = 0.55 if sparse == "clicks alone" else np.mean(exposures["positive"])
+    assert good_click.mean() == pytest.approx(rate, rel=0.25) and good_click.std() > 0.02
 
 
 def test_an_empty_window_or_an_unknown_holdout_is_inconclusive(platform):

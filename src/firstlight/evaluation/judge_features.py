@@ -37,8 +37,7 @@ class JudgeFeatures:
         self.item, self.good = find(self._keys, entries["item"]), is_positive(entries["flags"]).astype(float)
         self.dwell = np.minimum(entries["dwell"], np.percentile(entries["dwell"][self.good > 0], 99)).astype(float)
         self._slot, self._rate = from_slot(dataset), self.good[rows].mean() + 1e-9
-        self._depth = np.log1p(dataset.exposures["position"].fill_null(0).to_numpy().clip(0, 50))
-        self._depth -= np.median(self._depth[self._slot] if self._slot.any() else self._depth)
+        self._depth = _depth(dataset.exposures["position"].to_numpy(), self._slot)
 
         outcomes = (self.good, self.dwell, (entries["flags"] & CLICKED > 0).astype(float))
         self._records = [self._record(rows, outcome) for outcome in outcomes]
@@ -100,6 +99,15 @@ class JudgeFeatures:
         columns.append(np.log((total + _SMOOTHING * self._rate) / usual))
         dense = sparse.csr_array(np.column_stack(columns))
         return sparse.hstack([dense, _TOKEN_SCALE * tokens, _TOKEN_SCALE * profiles], "csr")
+
+
+def _depth(positions: Array, slot: Array) -> Array:
+    """How far below its usual place the main feed showed each item. The slot has one place."""
+    depth, main = np.zeros(len(slot)), np.log1p(positions[~slot].clip(0, 50))
+    # Where only clicks report a position, having one would give the label away.
+    if len(main) and np.isnan(main).mean() < 0.01:
+        depth[~slot] = np.nan_to_num(main - np.nanmedian(main))
+    return depth
 
 
 def _tokens(catalogue: pa.Table, settings: Settings) -> tuple[sparse.csr_array, Array]:

@@ -44,7 +44,7 @@ class PopularityList(Engine):
         rows = self.funnel.servable
         self._order = rows[(-self.state.table["positives"][rows]).argsort(kind="stable")]
 
-    def fill(self, user: UserState, request: Request, rng: np.random.Generator) -> Fill:
+    def fill(self, user: UserState, request: Request, rng: np.random.Generator, lap: object = None) -> Fill:
         def search(k: int) -> tuple[Array, Array]:
             return self._order[:k], np.zeros(1)
 
