@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from firstlight.data.answers import Answer
 from firstlight.data.records import query
-from firstlight.schema import Array, moment
+from firstlight.schema import Array, moment, seconds
 
 HOUR = 3_600
 EARLIER_DAYS, FEWEST_EARLIER_DAYS = 7, 2
@@ -73,6 +73,13 @@ class Hours:
         values = np.zeros((len(aggregates), len(self.starts)))
         values[:, table["hour"].to_numpy()] = [column.cast(pa.float64()).fill_null(0) for column in table.columns[1:]]
         return list(values)
+
+    def longest_silence(self) -> Array:
+        """In each hour, as a share of an hour."""
+        edges = np.sort(np.concatenate([seconds(self.events["timestamp"]), self.starts, [self.at]]))
+        longest = np.zeros(len(self.starts))
+        np.maximum.at(longest, (edges[:-1] // HOUR).astype(int) - self.origin, np.diff(edges) / HOUR)
+        return longest
 
     def earlier(self, series: Array) -> Array:
         """A row for each earlier day, yesterday first, with NaN where the log has no such hour."""

@@ -23,6 +23,8 @@ STANDARD_ERRORS = 5.0
 MISSED_USERS = 10
 # Until this much of an hour has passed, what it lacks may still be on its way.
 SETTLED = 0.25
+# The share of an hour's events that must be missing.
+MISSING = 0.35
 
 _RESEND = "Find what stopped, and import what is missing"
 
@@ -148,15 +150,18 @@ def _missing(hours: Hours) -> Iterator[Check]:
 
     # A holiday moves whole days, so the hours just before set the level, as far as they have the users to.
     def before(series: Array) -> Array:
-        return np.convolve(np.nan_to_num(series * (hours.usable & (users > 0))), [0, 1, 1, 1])[: len(series)] + 200
+        return np.convolve(np.nan_to_num(series * (hours.usable & (users > 0))), [0, 1.5, 1, 0.5])[: len(series)] + 200
 
-    expected = usual * np.clip(before(hours.users) / before(users), 0.6, 1.6)
-    ratio = hours.rows / expected
-    # Rows go missing with their users, or from among each user's own.
-    fewer_users = 2 * np.sqrt(users) * (1 - np.sqrt(ratio)) / 3.6
-    thinner = hours.rows / hours.users / hours.usual(hours.rows / hours.users)
-    fewer_each = np.minimum((1 - thinner) / 0.35, hours.users / MISSED_USERS)
-    severity = judged * np.fmax(np.minimum((1 - ratio) / 0.35, fewer_users), fewer_each)
+    level = np.clip(before(hours.users) / before(users), 0.6, 1.6)
+    expected, each = usual * level, hours.usual(hours.rows / hours.users)
+    # Rows go missing with their users, or from among each user's own, which shows only where users have several.
+    left = np.maximum(hours.rows / expected, hours.users / (users * level))
+    fewer_users = _least((1 - left) / MISSING, 2 * np.sqrt(users) * (1 - np.sqrt(left)) / 3.6)
+    fewer_each = _least((1 - hours.rows / hours.users / each) / MISSING, hours.users / MISSED_USERS, each / 3)
+    # Or they go missing for a stretch of the hour.
+    gap = hours.longest_silence()
+    outage = _least(gap / MISSING, gap / hours.elapsed * users / MISSED_USERS, gap / hours.usual(gap) / 2)
+    severity = judged * np.fmax.reduce([fewer_users, fewer_each, outage])
     fault = "have far too few events"
     yield _hourly(hours, "events.low_volume", severity, fault, _RESEND, hours.rows, expected, blocks=False)
 
