@@ -12,18 +12,23 @@ import pyarrow.compute as pc
 from firstlight.data.importing import import_files
 from firstlight.data.options import ImportOptions
 from firstlight.data.records import Records, merge_exposures
+from firstlight.evaluation.experiment import Analysis
 from firstlight.evaluation.metrics import corpus_metrics, user_metrics
 from firstlight.evaluation.statistics import relative_change, sample_ratio
 from firstlight.evaluation.study import Study
 from firstlight.home import Home
 from firstlight.runtime.assignment import buckets
+from firstlight.runtime.experiments import Experiment
 from firstlight.schema import DAY, DECISIONS, seconds
+from firstlight.simulation.loop import Loop, Slot
 from firstlight.simulation.world import World, WorldConfig
 
 KUAIRAND = Path(__file__).parents[2] / "shared" / "data" / "kuairand"
-SPLITS, PLANTED_SPLITS, CLOSED_LOOPS = 2_000, 1_000, 100
+SPLITS, PLANTED_SPLITS, SMALL_SPLITS, CLOSED_LOOPS = 2_000, 1_000, 1_000, 100
 K, DISCOVERED_POSITIVES, DISCOVERED_DAYS, GRADUATION = 3, 1, 3, 20
 PLANTED_LOSS = 0.15
+# Worlds differ most in how far one provider dominates, so the closed loops are spread over several.
+LOOP_SEEDS = range(20, 25)
 
 
 def exposures_of(*events):
@@ -85,6 +90,14 @@ def halves(ids):
     return np.array([bucket * 2**bit % 1 < 0.5 for bucket in salts for bit in range(16)])
 
 
+def small_arms(units, splits):
+    """False alarms where each arm has an eighth of the units: those that two other splits both treat, halved."""
+    included = np.roll(splits, 1, axis=0) & np.roll(splits, 2, axis=0)
+    pairs = zip(included[:SMALL_SPLITS], splits, strict=False)
+    changes = (relative_change(units.where(among & ~treated), units.where(among & treated)) for among, treated in pairs)
+    return rate([change.significant for change in changes if change.interval])
+
+
 def split_log(study):
     """Each metric's false alarms and coverage, over the splits that gave an interval, and the sample-ratio alarms."""
     plain, planted = measure(study), measure(plant(study))
@@ -102,37 +115,40 @@ def split_log(study):
             if interval := relative_change(units.where(~treated), changed.where(treated.take(rows))).interval:
                 covered.append(interval[0] <= truth <= interval[1])
         figures[name] = {"false_alarm": rate(alarms), "intervals": len(alarms), "planted": round(truth, 3)}
-        figures[name]["coverage"] = rate(covered)
+        figures[name] |= {"coverage": rate(covered), "small_arms": small_arms(units, splits[side])}
     counts = {side: [[row.sum(), (~row).sum()] for row in splits[side]] for side in ids}
     return figures, {side: rate([sample_ratio(pair, [1, 1]).mismatch for pair in counts[side]]) for side in ids}
 
 
-def closed_loops():
-    """A/A experiments that really are co-diverted, which splitting a finished log cannot imitate.
+def aa_analyses(seed, scope, share, days, models):
+    """A/A experiments that really are co-diverted, which splitting a finished log cannot imitate."""
+    warm = Loop.warm_up(WorldConfig(seed=seed, steps_per_day=2, users=4_000), 7)
+    design = {"name": "aa", "arms": [{"name": name, "slot": bool(models)} for name in "ab"], "scope": scope, "k": K}
+    design |= {"share": share, "low": 0, "high": 2 * share, "start": warm.world.now, "max_age_days": 7}
+    design |= {
+        "graduation": GRADUATION,
+        "discovered_positives": DISCOVERED_POSITIVES,
+        "discovered_days": DISCOVERED_DAYS,
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        trained = {kind: warm.train(kind, Path(folder) / kind) for kind in models}
+        for n in range(CLOSED_LOOPS // len(LOOP_SEEDS)):
+            experiment = Experiment(**design, traffic_salt=f"traffic {seed} {n}", arm_salt=f"loop {seed} {n}")
+            loop = warm.run(days, Slot(trained, experiment=experiment))
+            yield Analysis(experiment, loop.study(), loop.decisions)
 
-    Returns each metric's false alarms, and those that the user metrics would have with users as the only unit.
-    """
-    warm = World(WorldConfig(seed=2, steps_per_day=2, users=4_000))
-    history, alarms, naive = warm.warm_up(3)[2], {}, {}
-    for n in range(CLOSED_LOOPS):
 
-        def treated(ids, salt=f"loop {n}"):
-            return buckets(salt, ids) < 0.5
-
-        def arms(units):
-            return units.where(~treated(units.ids)), units.where(treated(units.ids))
-
-        world = warm.copy()
-        world.divert(lambda users: treated(users["user_id"]), lambda items: treated(items["provider_id"]))
-        items, _, events = world.warm_up(7)
-        study = Study(exposures_of(history, events), items, warm.now, world.now, 7, GRADUATION)
-        by_corpus = user_metrics(study, by="corpus")
-        for (name, side), units in measure(study).items():
-            change = relative_change(*arms(units), arms(by_corpus[name]) if side == "user" else None)
-            if change.interval:
-                alarms.setdefault(name, []).append(change.significant)
-                if side == "user":
-                    naive.setdefault(name, []).append(relative_change(*arms(units)).significant)
+def closed_loops(*design):
+    """Each metric's false alarms as `analyze` gives them, and those it would have with users as the only unit."""
+    alarms, naive = {}, {}
+    for analysis in (found for seed in LOOP_SEEDS for found in aa_analyses(seed, *design)):
+        for row in analysis.result()["results"]:
+            if row["interval"]:
+                alarms.setdefault(row["metric"], []).append(row["significant"])
+        control, treatment = analysis.user_arms
+        for name in control:
+            if (change := relative_change(control[name], treatment[name])).interval:
+                naive.setdefault(name, []).append(change.significant)
     return [{name: rate(found) for name, found in kind.items()} for kind in (alarms, naive)]
 
 
@@ -148,16 +164,18 @@ def main():
         for name, figures in logs[log].items():
             print(f"{log:12} {name:24}", *(f"{key} {value}" for key, value in figures.items()), sep="  ", flush=True)
     rows = [figures for metrics in logs.values() for figures in metrics.values() if figures["intervals"]]
-    co_diverted, users_only = closed_loops()
+    # With no models the slot is off, which leaves fresh items to the main feed's luck.
+    loops = {"page": closed_loops("page", 0.5, 7, ()), "slot": closed_loops("slot", 0.25, 3, ("two_tower", "ranker"))}
     result = {
         "splits": SPLITS,
         "planted_splits": PLANTED_SPLITS,
         "aa_false_alarm_max": max(row["false_alarm"] for row in rows),
+        "small_arms_false_alarm_max": max(row["small_arms"] or 0 for row in rows),
         "interval_coverage": min(row["coverage"] for row in rows if row["coverage"] is not None),
         "sample_ratio_false_alarms": mismatches,
         "closed_loops": CLOSED_LOOPS,
-        "co_diverted_false_alarms": co_diverted,
-        "co_diverted_false_alarms_by_users_only": users_only,
+        "co_diverted_false_alarms": {scope: found[0] for scope, found in loops.items()},
+        "co_diverted_false_alarms_by_users_only": {scope: found[1] for scope, found in loops.items()},
         "logs": logs,
     }
     print(json.dumps(result))

@@ -43,7 +43,7 @@ def test_the_luck_of_the_corpus_widens_a_co_diverted_interval():
 
 
 def test_providers_that_only_compete_widen_it_by_their_rates_alone():
-    users, sizes = (units([9, 11] * 50), units([10, 12] * 50)), [1] * 19 + [981]
+    users, sizes = (units([9, 11] * 50), units([10, 12] * 50)), [10, 190] * 10
     like_rates = (units(np.add(sizes, 0.1), sizes),) * 2
     assert relative_change(*users, corpus=like_rates, adding=False).significant
     assert not relative_change(*users, corpus=like_rates).significant
@@ -63,6 +63,13 @@ def test_a_paired_change_ignores_how_much_the_worlds_differ():
     assert change.relative == pytest.approx(0.1) and change.significant
     assert change.interval == pytest.approx((1.1 / factor - 1, 1.1 * factor - 1))
     assert paired_change([1], [2]).interval is None and paired_change([0, 0], [1, 2]).relative is None
+
+
+def test_a_provider_that_takes_most_of_an_arm_cannot_vouch_for_its_rate():
+    users = units([9, 11] * 50), units([12, 14] * 50)
+    even, ruled = units([9, 11] * 50, [1] * 100), units([9, 11] * 50 + [12_000], [1] * 100 + [900])
+    assert relative_change(*users, corpus=(even, even), adding=False).significant
+    assert not relative_change(*users, corpus=(even, ruled), adding=False).significant
 
 
 def test_a_provider_that_crowds_out_the_others_widens_it_too():

@@ -90,7 +90,8 @@ def test_a_conflicting_or_bad_experiment_is_refused(home, design, message):
 def test_a_planted_effect_is_found_and_the_rest_is_not(home):
     log_arms(home, create(home, scope="page", k=1))
     found = job.analyze(home, "test")
-    assert [counts["crossed"] for counts in found["crossed"].values()] == [0, 0] and not found["withheld"]
+    assert [counts["crossed"] for counts in found["crossed"].values()] == [0, 0]
+    assert found["withheld"] == {"discoverable_corpus": "no item has had its 7 days yet"}
     slot = results(found)["slot_dwell_s"]
     assert slot["relative"] == pytest.approx(1, abs=0.01) and slot["significant"]
     assert slot["interval"][0] < 1 < slot["interval"][1]
@@ -104,7 +105,7 @@ def test_a_planted_effect_is_found_and_the_rest_is_not(home):
     [
         ({"split": "user"}, {"duic", "impressed_items", "discoverable_corpus", "uploads"}),
         ({"scope": "slot"}, {"discoverable_corpus", "uploads"}),
-        ({"split": "item", "scope": "page"}, {"uploads"}),
+        ({"split": "item", "scope": "page", "discovered_days": 0.001}, {"uploads"}),
     ],
 )
 def test_what_a_design_cannot_measure_is_withheld(home, design, withheld):

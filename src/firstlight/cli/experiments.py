@@ -129,7 +129,7 @@ def _render_created(result: dict[str, Any]) -> Group:
     headings = ["Metric", f"Detectable in {plan['days']} days", f"Days to detect {plan['effect'] * 100:g}%"]
     parts: list[RenderableType] = [_heading(experiment)]
     if rows:
-        parts += [table(headings, rows), "At 80% power. A dash means that arms of this size are too small for it."]
+        parts += [table(headings, rows), "At 80% power. A dash: too little history, or these arms are too small."]
     else:
         parts.append("The log holds no whole day yet, so there is no telling what it can detect.")
     if experiment["scope"] == "page" and experiment["split"] != "user":

@@ -106,6 +106,8 @@ class Analysis:
             unmeasured = dict.fromkeys(_PAGE_METRICS, "the arms share the main feed")
         else:
             unmeasured = {"uploads": "a provider's items are in every arm"} if design.split == "item" else {}
+        if self.study.end - self.study.start < design.discovered_days * DAY:
+            unmeasured.setdefault("discoverable_corpus", f"no item has had its {design.discovered_days:g} days yet")
         spoiled: dict[str, str] = {}
         for where, counts in sorted(self._crossed.items()):
             if counts["crossed"] > MAX_CROSSED * counts["exposures"]:

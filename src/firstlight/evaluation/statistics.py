@@ -51,10 +51,13 @@ def relative_change(
     before, after = control.mean, treatment.mean
     if not before or after is None:
         return Change(before, after, None, None)
-    drawn = map(_log_margin, *(_forms(arm, control, adding) for arm in corpus)) if corpus else ()
-    margin = math.hypot(_log_margin(control, treatment), *drawn)
+    margins = [_log_margin(control, treatment)]
+    if corpus:
+        margins += map(_competing_margin, corpus)
+        if adding and control.denominators is None:
+            margins.append(_log_margin(*map(_as_sum, corpus)))
     ratio = after / before
-    return Change(before, after, ratio - 1, _interval(ratio, margin))
+    return Change(before, after, ratio - 1, _interval(ratio, math.hypot(*margins)))
 
 
 def paired_change(control: Sequence[float], treatment: Sequence[float]) -> Change:
@@ -84,7 +87,9 @@ def detectable_effect(
 
     `corpus` and `adding` are as for `relative_change`. None where the smaller arm would be too small for an interval.
     """
-    forms = [] if corpus is None else _forms(corpus, history, adding)
+    forms = [] if corpus is None else [corpus]
+    if adding and history.denominators is None:
+        forms = [*forms, *map(_as_sum, forms)]
     effect = math.hypot(*(_detectable(units, control_share, treatment_share) for units in (history, *forms)))
     return effect if effect > 0 else None
 
@@ -115,9 +120,22 @@ def _log_margin(control: Units, treatment: Units) -> float:
     return math.log1p(result.rel_effect_size_ci_upper) - math.log1p(result.rel_effect_size)
 
 
-def _forms(corpus: Units, by_user: Units, adding: bool) -> list[Units]:
-    """Competing is the variance of a rate, and adding that of a sum. The wider alone gives too many false alarms."""
-    return [corpus, replace(corpus, denominators=None)] if adding and by_user.denominators is None else [corpus]
+def _competing_margin(corpus: Units) -> float:
+    """One arm's margin from which providers it drew to compete for its attention.
+
+    One provider can take most of an arm. It then sets the rate that it is measured against, and the delta method
+    misses it. So this is a jackknife, with as many degrees of freedom as there are providers in effect.
+    """
+    if not _suffices(corpus):
+        return math.nan
+    values, weights = corpus.values, np.ones(len(corpus)) if corpus.denominators is None else corpus.denominators
+    without = np.log((values.sum() - values) / (weights.sum() - weights))
+    effective = weights.sum() ** 2 / np.square(weights).sum()
+    return float(stats.t.ppf((1 + CONFIDENCE) / 2, max(effective - 1, 1)) * np.sqrt((len(corpus) - 1) * without.var()))
+
+
+def _as_sum(corpus: Units) -> Units:
+    return replace(corpus, denominators=None)
 
 
 def _detectable(history: Units, control_share: float, treatment_share: float) -> float:

@@ -32,7 +32,7 @@ class Design(Section):
     """What the experimenter chooses."""
 
     name: Name
-    arms: tuple[Arm, ...] = Field(min_length=2, max_length=10)
+    arms: tuple[Arm, ...] = Field(max_length=10)
     """The first is the control."""
     split: Literal["user", "provider", "item"] = "provider"
     """`user` diverts users alone. The others also divert the corpus, in the same share."""
@@ -48,6 +48,8 @@ class Design(Section):
 
     @model_validator(mode="after")
     def _fits(self) -> Self:
+        if len(self.arms) < 2:
+            raise ValueError("it needs an arm beside the control")
         if len({arm.name for arm in self.arms}) < len(self.arms):
             raise ValueError("each arm needs a name of its own")
         if self.width > 1:
