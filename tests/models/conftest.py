@@ -25,7 +25,7 @@ class World:
     settings = Settings(
         features={"item_categorical": ["mood"], "item_numeric": ["price"], "user_numeric": ["age"]},
         **{kind: {"dim": 16, "epochs": 3} for kind in ("two_tower", "realtime", "ranker", "softmax")},
-        **{kind: {"dim": 6, "l2": 1.0} for kind in ("wals", "sgd_mf")},
+        **{kind: {"dim": 6} for kind in ("wals", "sgd_mf")},
     )
 
     def __init__(self):

@@ -62,8 +62,8 @@ def _judge(
     reference, seat, policy, settings = None, model, snapshot.policy, snapshot.settings
     champions = {name: release for name, release in champions.items() if name not in GENERATORS}
     if model in GENERATORS:
-        # A generator is judged as the only nominator of a slot that every item is eligible for.
-        seat, policy = "two_tower", whole_corpus(policy)
+        # A generator fills a slot that every item is eligible for. The main list has no bandit, so its own best wins.
+        seat, policy = "two_tower", whole_corpus(policy).model_copy(update={"nominated": 1, "prescored": 1})
         champions, settings = {seat: current} if current else {}, settings.model_copy(update={"funnel": policy})
     try:
         loaded = {name: releases.load(records, release) for name, release in champions.items()}

@@ -35,19 +35,21 @@ def factorise(kind: str, dataset: Dataset, examples: Array, settings: Settings, 
     item_rows = dataset.item_row[examples[first]]
     matrix = _block_matrix(dataset, examples, column, item_rows, encoder, items, section)
 
+    # The matrix's singular values grow as this root, and a fixed L2 would leave a small log nothing but popularity.
+    l2 = len(examples) ** 0.5 / 30 if section.l2 == "auto" else section.l2
     random = np.random.default_rng(settings.seed)
     scale = np.float32(section.initial_norm / section.dim**0.5)
     rows, columns = (scale * random.standard_normal((size, section.dim), np.float32) for size in matrix.shape)
     if isinstance(section, WalsSettings):
         gravity = section.unobserved_weight
-        wals(matrix, rows, columns, section)
+        wals(matrix, rows, columns, l2, section)
     else:
         gravity = section.gravity
-        sgd(matrix, rows, columns, section, random)
+        sgd(matrix, rows, columns, l2, section, random)
     if not np.isfinite(columns).all():
         raise FirstlightError(f"Training diverged: {kind}'s factors are not finite. Lower its `learning_rate`.")
 
-    factors, ridge = columns[: len(keys)], section.l2 * np.eye(section.dim)
+    factors, ridge = columns[: len(keys)], l2 * np.eye(section.dim)
     tokens, owner = group_tokens(dataset.items.take(item_rows))
     groups, group, sizes = np.unique(tokens, return_inverse=True, return_counts=True)
     averages = sparse.csr_matrix((1 / sizes[group], (group, owner)), (len(groups), len(keys))) @ factors
@@ -61,26 +63,31 @@ def factorise(kind: str, dataset: Dataset, examples: Array, settings: Settings, 
         user_prior=gravity * columns.T @ columns + ridge,
         item_prior=gravity * rows.T @ rows + ridge,
     )
-    return {"examples": len(examples), "ids": len(keys), "entries": matrix.nnz}
+    return {"examples": len(examples), "ids": len(keys), "entries": matrix.nnz, "l2": l2}
 
 
-def wals(matrix: sparse.csr_matrix, rows: Array, columns: Array, settings: WalsSettings) -> None:
+def wals(matrix: sparse.csr_matrix, rows: Array, columns: Array, l2: float, settings: WalsSettings) -> None:
     """Improve the factors in place."""
     from implicit.cpu.als import AlternatingLeastSquares
 
     # `implicit` fixes the unobserved weight at 1, so the whole objective is divided by ours.
     confidence = matrix / settings.unobserved_weight
     with threadpool_limits(1, "blas"):
-        model = AlternatingLeastSquares(settings.dim, settings.l2 / settings.unobserved_weight)
+        model = AlternatingLeastSquares(settings.dim, l2 / settings.unobserved_weight)
         model.iterations, model.user_factors, model.item_factors = settings.epochs, rows, columns
         model.fit(confidence, show_progress=False)
 
 
 def sgd(
-    matrix: sparse.csr_matrix, rows: Array, columns: Array, settings: SgdSettings, random: np.random.Generator
+    matrix: sparse.csr_matrix,
+    rows: Array,
+    columns: Array,
+    l2: float,
+    settings: SgdSettings,
+    random: np.random.Generator,
 ) -> None:
     """Improve the factors in place. A step samples observed pairs, and gets gravity from the Gram matrices."""
-    pairs, ridge = matrix.tocoo(), settings.l2 * np.eye(settings.dim, dtype=np.float32)
+    pairs, ridge = matrix.tocoo(), l2 * np.eye(settings.dim, dtype=np.float32)
     squares = [np.full((len(side), 1), 1e-6, np.float32) for side in (rows, columns)]
     # Each of a vector's pairs carries an equal part of its penalties.
     degrees = [np.maximum(matrix.getnnz(axis), 1) for axis in (1, 0)]

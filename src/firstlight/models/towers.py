@@ -164,13 +164,14 @@ class RankerHead(_Network):
         self.deep = self.dense(_HIDDEN // 2, 2, seed=None)
         self.wide = self.dense(1 + EVIDENCE_WIDTH, 2, seed=None, use_bias=False)
         self.base = self.add_weight((2,), "zeros", trainable=False, name="base")
-        self.places = self.constant("places", np.zeros((PLACE_BUCKETS, 2)))
+        self.places = self.constant("places", np.zeros((PLACE_BUCKETS - 1, 2)))
         self.built = True
 
     def position_bias(self, places: Tensor) -> Tensor:
         """What an item's place on the page adds to both outputs. Only training adds it, so serving is free of it."""
         # The 3 lets it settle within a short run, before the other weights explain it away.
-        return 3 * _lookup(self.places, places)
+        # An unknown place, which is the last, adds nothing.
+        return 3 * tf.gather(tf.pad(self.places, [[0, 1], [0, 0]]), places)
 
     def call(self, inputs: Tensors) -> Tensor:
         # An item's bias says how often it is chosen, not how well it suits, and in the slot it would be a day old.

@@ -24,7 +24,8 @@ from firstlight.settings.page import PageSettings
 
 # Given rows, which of them may be shown.
 Mask = Callable[[Array], Array]
-_RELIST_S = 10
+# Sorting by popularity is repeated after a second, and in a larger catalogue as much less often as it takes longer.
+_ITEMS_PER_SECOND = 20_000
 
 
 def listed(state: ItemState, policy: Policy, now: float) -> Array:
@@ -63,6 +64,7 @@ class MainRecommender:
     def __init__(self, engine: Engine, settings: PageSettings) -> None:
         self._engine, self._state, self._settings = engine, engine.state, settings
         self._sources = _Sources((), np.empty(0, int), {})
+        self._order, self._ordered_at = np.empty(0, int), -np.inf
 
     def recommend(self, user: UserState, request: Request, size: int, allowed: Mask | None = None) -> MainList:
         main = MainList()
@@ -141,10 +143,14 @@ class MainRecommender:
         """Requests check every rule themselves, so only a new item or model cannot wait for the next listing."""
         state, names = self._state, (*self._settings.generators, "realtime", "two_tower")
         models = {name: model for name, model in self._engine.models.items() if name in names}
-        made_from = (state.revision, now // _RELIST_S, *models.values())
+        if abs(now - self._ordered_at) > max(1, len(state.ids) / _ITEMS_PER_SECOND):
+            shares = state.trend.popularity(np.arange(len(state.ids))).sum(axis=1)
+            self._order, self._ordered_at = np.lexsort((-state.table["published"], -shares)), now
+        made_from = (state.revision, self._ordered_at, *models.values())
         if made_from != self._sources.made_from:
             rows = listed(state, self._engine.policy, now)
-            popular = rows[np.lexsort((-state.table["published"][rows], -state.trend.popularity(rows).sum(axis=1)))]
+            order = np.append(self._order, np.arange(len(self._order), len(state.ids)))
+            popular = order[np.isin(order, rows, kind="table")]
             # The slot's indexes hold only fresh items, so beyond those its models search just the most popular.
             near, pools = np.union1d(popular[:EXACT_BELOW], self._engine.funnel.servable), {}
             for name, model in models.items():

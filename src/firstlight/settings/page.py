@@ -52,8 +52,8 @@ class FactorSettings(SpaceSettings):
     """The number of factors."""
     epochs: PositiveInt = 10
     """Passes over the matrix."""
-    l2: PositiveFloat = 5.0
-    """The weight of the factors' squared norms."""
+    l2: PositiveFloat | Literal["auto"] = "auto"
+    """The weight of the factors' squared norms. `auto` is the square root of the number of positives, over 30."""
     feature_weight: NonNegativeFloat = 0.3
     """The weight of a side feature's entry in the block matrix, where a positive weighs about 1. 0 leaves them out."""
     weights: Literal["dwell", "rating"] = "dwell"
