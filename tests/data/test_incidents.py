@@ -127,3 +127,6 @@ def test_the_command_names_the_versions_trained_on_a_window_and_no_warm_start_us
     assert named == {("two_tower", True), ("ranker", True), ("realtime", False)}
     assert last_checkpoint(Registry(trained_home)) is None
     assert not check(trained_home).warned
+    clean = train(Snapshot(trained_home), "realtime")["version"]
+    assert len(exclude(trained_home, result["start"], result["end"])["trained_on"]) == 3
+    assert str(last_checkpoint(Registry(trained_home)).version) == clean

@@ -13,13 +13,7 @@ from firstlight.cli.common import AtOption, HomeOption, JsonOption, out, parse_t
 app, checks = typer.Typer(), typer.Typer()
 app.add_typer(checks, name="check")
 
-Window = Annotated[
-    str, typer.Argument(help="START/END, as a failed check prints it; or one hour, 2026-02-13T09; or one day. In UTC.")
-]
-Reason = Annotated[str, typer.Option(help="Why, for the record.")]
-User = Annotated[str | None, typer.Option(metavar="ID", help="Only this user's events, as for a bot.")]
-By = Annotated[str | None, typer.Option(help="Who decided. By default your login name.")]
-
+_WINDOW_HELP = "START/END, as a failed check prints it; or one hour, 2026-02-13T09; or one day. In UTC."
 _MAP_HELP = (
     "Repeatable. A column: user_id=uid. With its unit: dwell_s=watch_time:ms. Words for an event kind: click=play,tap."
 )
@@ -75,30 +69,27 @@ def check(context: typer.Context, at: AtOption = None, home: HomeOption = None, 
     result.stop_if_failed()
 
 
-@checks.command()
-def accept(
-    window: Window,
-    reason: Reason,
-    user: User = None,
-    by: By = None,
+@checks.command("accept", help="Let a window pass the checks and be trained on. This lifts an exclusion of it.")
+@checks.command("exclude", help="Leave a window out of training, counts and metrics. Names the versions trained on it.")
+def answer_(
+    context: typer.Context,
+    window: Annotated[str, typer.Argument(help=_WINDOW_HELP)],
+    reason: Annotated[str, typer.Option(help="Why, for the record.")],
+    user: Annotated[str | None, typer.Option(metavar="ID", help="Only this user's events, as for a bot.")] = None,
+    by: Annotated[str | None, typer.Option(help="Who decided. By default your login name.")] = None,
     home: HomeOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Let a window's events pass the checks and be trained on. This lifts an exclusion of the same window."""
-    _answer(home, as_json, "accept", window, reason, by, user)
+    from firstlight.data.answers import Answer
+    from firstlight.home import Home
+    from firstlight.jobs.answer import answer
 
-
-@checks.command()
-def exclude(
-    window: Window,
-    reason: Reason,
-    user: User = None,
-    by: By = None,
-    home: HomeOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Leave a window's events out of training, counts and metrics, and name the versions trained on them."""
-    _answer(home, as_json, "exclude", window, reason, by, user)
+    first, slash, last = window.partition("/")
+    start = parse_time(first)
+    end = parse_time(last) if slash else start + (3_600 if len(first) > len("2026-02-13") else 86_400)
+    action: Literal["accept", "exclude"] = "accept" if context.info_name == "accept" else "exclude"
+    given = Answer(action, start, end, reason, by or getpass.getuser(), user)
+    report(answer(Home.open(home), given), as_json, _render_answer)
 
 
 @checks.command()
@@ -110,26 +101,6 @@ def rebuild(home: HomeOption = None) -> None:
 
     OnlineUsers(Records(Home.open(home))).rebuild()
     out.print("The online features are rebuilt.")
-
-
-def _answer(
-    home: Path | None,
-    as_json: bool,
-    action: Literal["accept", "exclude"],
-    window: str,
-    reason: str,
-    by: str | None,
-    user: str | None,
-) -> None:
-    from firstlight.data.answers import Answer
-    from firstlight.home import Home
-    from firstlight.jobs.answer import answer
-
-    first, slash, last = window.partition("/")
-    start = parse_time(first)
-    end = parse_time(last) if slash else start + (3_600 if ":" in first or "T" in first else 86_400)
-    given = Answer(action, start, end, reason, by or getpass.getuser(), user)
-    report(answer(Home.open(home), given), as_json, _render_answer)
 
 
 def _render_answer(result: dict[str, Any]) -> str:

@@ -91,8 +91,7 @@ def links(records: Records) -> dict[str, str | None]:
 
 def _traffic(scene: Scene) -> Values:
     """The last hour's decisions, and the server's counters."""
-    log = scene.records.log
-    made = log.read("decisions", max(0, log.head() - _RECENT_WRITES))
+    made = scene.records.read("decisions", max(0, scene.records.log.head() - _RECENT_WRITES))
     recent = (pc.field("timestamp") > moment(scene.now - 3_600)) & (pc.field("timestamp") <= moment(scene.now))
     nominators: pa.ChunkedArray = made.filter(recent & ~pc.field("shadow"))["nominator"]
     slots, served = (sum(scene.totals.get(name, {}).values()) for name in ("slots", "served"))

@@ -2,7 +2,8 @@
 
 import logging
 from datetime import datetime
-from typing import Any
+from itertools import takewhile
+from typing import Any, get_args
 
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
@@ -13,10 +14,12 @@ from firstlight.errors import FirstlightError, InputError
 from firstlight.home import Home
 from firstlight.registry.versions import Registry
 from firstlight.runtime import releases, thresholds
+from firstlight.runtime.engine import NOMINATORS
+from firstlight.settings.page import Generator
 
 log = logging.getLogger(__name__)
 
-MODELS = ("two_tower", "realtime", "ranker")
+MODELS = (*NOMINATORS, "ranker", *get_args(Generator))
 
 
 def answer(home: Home, given: Answer) -> dict[str, Any]:
@@ -47,12 +50,15 @@ def _graduates(records: Records) -> set[str]:
 def _mark_versions(records: Records, given: Answer) -> list[dict[str, Any]]:
     """Reject what learned from the window, so that it is neither promoted nor built on. A champion goes on serving."""
     champions, found = releases.champions(records), []
+    # When the command is run again, the versions trained since the first time are clean.
+    trail = (each for each in reversed(records.log.trail(TOPIC)) if each.key == given.key)
+    excluded_at = min(each.at for each in takewhile(lambda each: each.value["action"] == "exclude", trail))
     try:
         registry = Registry(records.home)
         for model in MODELS:
             affected: list[str] = []
             for version in sorted(registry.versions(model), key=lambda each: int(each.version)):
-                if _overlaps(version, given) or version.tags.get("parent") in affected:
+                if version.creation_timestamp <= excluded_at * 1e3 and _overlaps(version, given):
                     affected.append(str(version.version))
                     registry.tag(model, affected[-1], "verdict", "reject")
                     registry.tag(model, affected[-1], "excluded_window", window_text(given.start, given.end))
@@ -69,4 +75,5 @@ def _overlaps(version: ModelVersion, given: Answer) -> bool:
     if "data_start" not in version.tags:
         return False
     first, last = (datetime.fromisoformat(version.tags[tag]).timestamp() for tag in ("data_start", "data_end"))
-    return first < given.end and last >= given.start
+    # A warm start also holds all that came before its own data.
+    return last >= given.start and (first < given.end or "parent" in version.tags)
