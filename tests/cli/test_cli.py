@@ -62,3 +62,4 @@ def test_the_demo_promotes_every_model_and_the_slot_finds_new_uploads_an_audienc
     assert [verdict["verdict"] for verdict in result["verdicts"]] == ["pass"] * 3
     without, with_slot = result["figures"]["  shown at least once"]
     assert with_slot > without
+    assert "DUIC" in (tmp_path / "demo" / "report.html").read_text()

@@ -33,13 +33,13 @@ def demo(
 
 def _render_demo(result: dict[str, Any]) -> Group:
     rows = [(name, *(f"{value:,.0f}" for value in values)) for name, values in result["figures"].items()]
-    serving = f" Serve these models with:\n  firstlight serve --home {result['home']}"
+    serving = f"\nServe these models: firstlight serve --home {result['home']}"
     return Group(
         *("{model} version {version}: {verdict}".format(**verdict) for verdict in result["verdicts"]),
         "",
         table(["", "Main feed alone", "With the slot"], rows, f"{result['days']} simulated days, with the same visits"),
         "",
-        "All figures are simulated." + ("" if result["served"] else serving),
+        f"All figures are simulated.\nReport: {result['report']}" + ("" if result["served"] else serving),
     )
 
 

@@ -1,11 +1,9 @@
 """A person's yes to a version that the gate could not judge. It may come hours later, when much has changed."""
 
-import json
-
 from firstlight.data.records import Records
 from firstlight.errors import Stopped
 from firstlight.home import Home
-from firstlight.jobs.promote import HOLDS, promote, promotion_lock
+from firstlight.jobs.promote import HOLDS, data_at, promote, promotion_lock
 from firstlight.registry.versions import Registry, verdict_of
 from firstlight.runtime import releases
 
@@ -21,7 +19,7 @@ def approve(home: Home, model: str, version: str, by: str) -> None:
             raise Stopped(f"{label}: its verdict is now {verdict}.")
         if records.log.controls(HOLDS).get(model):
             raise Stopped(f"{label}: promotions are on hold since a rollback.")
-        outdated = json.loads(found.tags["cursor"])["at"] < current.get("data_at", 0)
+        outdated = data_at(found) < current.get("data_at", 0)
         if outdated or verdict_of(found)["champion"] != current.get("version"):
             raise Stopped(f"{label}: the champion, version {current['version']}, is newer.")
         promote(home, model, version, by=by, reason="Approved after an inconclusive verdict.", force=True)

@@ -86,20 +86,20 @@ def _obstacle(records: Records, model: str, found: ModelVersion) -> str | None:
         )
     if found.tags.get("verdict") != "pass":
         return f"{label} has not passed the gate. {judge}"
-    if _data_at(found) < current.get("data_at", 0):
+    if data_at(found) < current.get("data_at", 0):
         return f"{label} was trained on older data than the champion, version {current['version']}."
     if verdict_of(found).get("champion", "") != current.get("version"):
         return f"{label} was not judged against the present champion. {judge}"
     return None
 
 
-def _data_at(found: ModelVersion) -> float:
+def data_at(found: ModelVersion) -> float:
     """The time of a version's data. Only Firstlight's own have a cursor."""
     return float(json.loads(found.tags["cursor"])["at"] if "cursor" in found.tags else found.tags.get("data_at", 0))
 
 
 def _release(records: Records, model: str, found: ModelVersion) -> dict[str, Any]:
-    current, version, at = releases.champions(records).get(model, {}), str(found.version), _data_at(found)
+    current, version, at = releases.champions(records).get(model, {}), str(found.version), data_at(found)
     # The reference moves only to a version that is no worse on any metric, or that someone chose against the rules.
     moves = not current or found.tags.get("verdict") != "pass" or verdict_of(found).get("matches_reference")
     return {

@@ -115,6 +115,8 @@ def _export(learner: Learner, side: str, folder: Path, served: Inputs, trained: 
         if not (np.isfinite(got).all() and np.allclose(got, wanted, rtol=1e-3, atol=1e-3)):
             gap = np.abs(got - wanted).max()
             raise FirstlightError(f"ONNX must agree with Keras, but the {side} tower's `{name}` differs by {gap}.")
+    # The gate's load check repeats the comparison, in a process without TensorFlow.
+    np.savez(folder / f"{side}_tower.npz", allow_pickle=False, **served, **expected)
     return outputs[0]
 
 

@@ -16,6 +16,7 @@ from firstlight.data.records import merge_exposures
 from firstlight.evaluation.metrics import summary
 from firstlight.home import Home, locate
 from firstlight.jobs import pipelines
+from firstlight.jobs.report import write_report
 from firstlight.jobs.snapshot import Snapshot
 from firstlight.schema import DECISIONS, moment, seconds
 from firstlight.serving.bodies import Recommend
@@ -44,7 +45,8 @@ def demo(home: Home, world: World) -> dict[str, Any]:
     steps, alone, traffic = range(SLOT_DAYS * world.config.steps_per_day), world.copy(), Traffic(home, world)
     without, with_slot = _figures([alone.step() for _ in steps], home), _figures([traffic.step() for _ in steps], home)
     figures = {name: (without[name], with_slot[name]) for name in without}
-    return {"simulated": True, "home": str(home.path), "days": SLOT_DAYS, "verdicts": verdicts, "figures": figures}
+    files = {"home": str(home.path), "report": str(write_report(home, home.path / "report.html"))}
+    return {"simulated": True, **files, "days": SLOT_DAYS, "verdicts": verdicts, "figures": figures}
 
 
 def import_world(home: Home, world: World, days: float) -> None:
