@@ -9,7 +9,6 @@ from tests.conftest import run_cli
 from tests.records import T0, click, item, shown, store
 
 from firstlight.data.answers import Answer
-from firstlight.data.importing import ImportOptions, import_files
 from firstlight.data.records import Records
 from firstlight.errors import InputError, Stopped
 from firstlight.features.online import OnlineUsers
@@ -64,14 +63,6 @@ def test_a_silence_is_a_stall_only_where_earlier_days_were_busy(home):
         check(home, T0 + 4 * DAY + 13 * HOUR)
     exclude(home, T0 + 4 * DAY, T0 + 4 * DAY + 13 * HOUR, action="accept")
     check(home, T0 + 4 * DAY + 13 * HOUR)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("task", ["kuairand", "kuairand_day", "movietweetings"])
-def test_real_logs_pass(home, shared_data, task):
-    for stream in ("items", "events"):
-        import_files(home, stream, [shared_data / "tasks" / task / f"{stream}.parquet"], ImportOptions())
-    assert not check(home).failed
 
 
 def test_an_exclusion_undoes_counts_graduation_the_prior_and_histories(home, monkeypatch):

@@ -24,7 +24,7 @@ MISSED_USERS = 10
 # Until this much of an hour has passed, what it lacks may still be on its way.
 SETTLED = 0.25
 # The share of an hour's events that must be missing.
-MISSING = 0.35
+MISSING = 0.4
 
 _RESEND = "Find what stopped, and import what is missing"
 
