@@ -33,7 +33,7 @@ CREATE INDEX IF NOT EXISTS batches_by_stream ON batches (stream, arrival);
 CREATE TABLE IF NOT EXISTS controls (
     id INTEGER PRIMARY KEY AUTOINCREMENT, topic TEXT NOT NULL, key TEXT NOT NULL, value TEXT NOT NULL,
     at REAL NOT NULL);
-CREATE INDEX IF NOT EXISTS controls_by_topic ON controls (topic, id);
+CREATE INDEX IF NOT EXISTS controls_by_topic ON controls (topic, key, id);
 """
 
 
@@ -171,8 +171,13 @@ class EventLog:
 
     def controls(self, topic: str) -> dict[str, Any]:
         """The current value of each key in a topic."""
-        newest = {control.key: control.value for control in self.trail(topic)}
-        return {key: value for key, value in newest.items() if value is not None}
+        newest = self._db.execute(
+            """SELECT key, value FROM controls JOIN (
+                   SELECT min(id) AS first, max(id) AS last FROM controls WHERE topic = ? GROUP BY key) ON id = last
+               WHERE value <> 'null' ORDER BY first""",
+            (topic,),
+        )
+        return {key: json.loads(value) for key, value in newest}
 
     def trail(self, topic: str | None = None, after: int = 0) -> list[Control]:
         """Every change to a topic, or to all topics, oldest first."""
