@@ -100,7 +100,7 @@ def analysis(snapshot: Snapshot, experiment: Experiment) -> Analysis | None:
     if end <= experiment.start:
         return None
     study = study_of(experiment, snapshot.exposures, snapshot.catalogue, experiment.start, end)
-    return Analysis(experiment, study, snapshot.records.log.read("decisions", until=snapshot.arrival))
+    return Analysis(experiment, study, snapshot.records.read("decisions", until=snapshot.arrival))
 
 
 def find(records: Records, name: str) -> Experiment:
