@@ -2,7 +2,6 @@ from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
-from firstlight.schema import DAY
 from tests.records import T0, click, item, store
 
 from firstlight.features.user_state import UserState
@@ -16,6 +15,7 @@ from firstlight.runtime.items import ItemState
 from firstlight.runtime.keymap import KeyMap
 from firstlight.runtime.model import INDEXED, Model
 from firstlight.runtime.pool import Pool
+from firstlight.schema import DAY
 
 
 def state_of(home, items):

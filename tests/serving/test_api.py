@@ -156,7 +156,9 @@ def test_bad_input_is_named_and_stores_nothing(client, route, body, status, name
 
 
 def test_every_route_but_health_needs_a_key_with_its_scope(client, home):
-    routes = [(method, path) for path, methods in client.get("/openapi.json").json()["paths"].items() for method in methods]
+    routes = [
+        (method, path) for path, methods in client.get("/openapi.json").json()["paths"].items() for method in methods
+    ]
     anonymous = {"Authorization": ""}
     open_routes = {
         path for method, path in routes if client.request(method, path, headers=anonymous).status_code != 401

@@ -28,7 +28,7 @@ class Pool:
         size = len(self._state.ids)
         self._usable, self._is_joined = grown(self._usable, size), grown(self._is_joined, size)
         usable = member & (self._versions.take(rows, mode="clip") == items["valid_from"])
-        self._indexed += np.count_nonzero(usable) - np.count_nonzero(self._usable[rows])
+        self._indexed += int(np.count_nonzero(usable) - np.count_nonzero(self._usable[rows]))
         self._usable[rows], joined = usable, member & ~usable
         if joined.any() or self._is_joined[rows].any():
             self._is_joined[rows] = joined
