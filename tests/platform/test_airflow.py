@@ -260,7 +260,7 @@ def a_killed_task_stops_its_local_run(story):
         story.airflow("PATCH", f"{path_of(run)}/taskInstances/pipeline", new_state="failed")
         until(lambda: ended(running))
     assert story.airflow.finish(run) == {"pipeline": "failed"}
-    assert list(story.home.folder("runs").iterdir()) == []
+    until(lambda: not list(story.home.folder("runs").iterdir()))
 
 
 def on_a_cluster_a_run_that_times_out_is_stopped_and_tried_again(story):

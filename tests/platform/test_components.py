@@ -121,6 +121,7 @@ def test_a_late_approval_overrides_no_rejection_no_hold_and_no_newer_champion(ho
 
 @pytest.mark.slow
 def test_a_step_that_fails_on_the_local_runner_gives_its_cause(home):
+    (home.folder("runs") / "daily-00.left-by-a-killed-run").mkdir()
     result = run_cli(home.path, "pipeline", "run", "index", status=1, env={"FIRSTLIGHT_PLATFORM__RETRIES": "0"})
     assert "The index pipeline failed. The log has no events" in result.stderr
     assert list(home.folder("runs").iterdir()) == []

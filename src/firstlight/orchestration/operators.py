@@ -32,7 +32,7 @@ class PipelineOperator(BaseOperator):
 
     def execute(self, context: Context) -> dict[str, Any]:
         from firstlight.jobs.runs import Run
-        from firstlight.orchestration.pipelines import arguments, failure
+        from firstlight.orchestration.pipelines import arguments, failure, sweep
 
         # A retry keeps the name, and so finds its run. Clearing changes it, and so starts again from the data checks.
         dag_run, at = context["dag_run"], run_at(context)
@@ -50,7 +50,9 @@ class PipelineOperator(BaseOperator):
             # Airflow would show the runner's progress on standard error as errors.
             process = psutil.Popen(command, stderr=subprocess.STDOUT)
             self._stop = lambda: stop([process])
-            if process.wait() not in (0, Stopped.exit_status):
+            status = process.wait()
+            sweep(self.home)
+            if status not in (0, Stopped.exit_status):
                 raise failure(run, f"The {self.pipeline} pipeline failed.")
         if "at" not in (facts := run.facts()):
             raise failure(run, f"The pipeline noted nothing in {self.home.path}. Its steps must share this home.")

@@ -3,12 +3,14 @@
 import hashlib
 import importlib
 import os
+import shutil
 import sys
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from kfp import compiler, components, local
 
 from firstlight.errors import FirstlightError
@@ -39,14 +41,15 @@ def failure(run: Run, what: str) -> FirstlightError:
 
 def run_locally(run: Run, pipeline: str, at: float | None) -> None:
     """Run the compiled YAML, each step in a process. A run of this name that is going or done counts instead."""
-    home, key = run.home, hashlib.sha256(run.name.encode()).hexdigest()
-    # Locks are shared among names, so that their number stays bounded.
-    with FileLock(home.folder("locks") / f"run-{pipeline}-{key[:2]}.lock"):
+    # Names share locks, so that their number stays bounded.
+    home, slot = run.home, f"{pipeline}-{hashlib.sha256(run.name.encode()).hexdigest()[:2]}"
+    sweep(home)
+    with _lock(home, slot):
         if run.facts().get("finished"):
             return
         os.environ["FIRSTLIGHT_HOME"] = str(home.path)
         # The artifacts hold users' rows, and what should last is in MLflow, so they go when the run ends.
-        with TemporaryDirectory(dir=home.folder("runs")) as root, warnings.catch_warnings():
+        with TemporaryDirectory(prefix=f"{slot}.", dir=home.folder("runs")) as root, warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*(no effect in the current local runner|non-Python base image)")
             local.init(local.SubprocessRunner(use_venv=False), root, workspace_root=f"{root}/workspace")
             compiled = compile_pipeline(home, pipeline, Path(root, "pipeline.yaml"))
@@ -55,3 +58,14 @@ def run_locally(run: Run, pipeline: str, at: float | None) -> None:
             except RuntimeError as error:
                 raise failure(run, f"The {pipeline} pipeline failed.") from error
         run.note(finished=True)
+
+
+def sweep(home: Home) -> None:
+    """Delete the artifacts of runs that were killed before they could."""
+    for folder in home.folder("runs").iterdir():
+        with suppress(Timeout), _lock(home, folder.name.partition(".")[0]).acquire(blocking=False):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _lock(home: Home, slot: str) -> FileLock:
+    return FileLock(home.folder("locks") / f"run-{slot}.lock")
