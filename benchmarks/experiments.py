@@ -1,5 +1,6 @@
 """Whether experiment intervals keep their word: false alarms in A/A splits, and coverage of a planted effect."""
 
+import argparse
 import json
 import tempfile
 from dataclasses import replace
@@ -156,7 +157,7 @@ def rate(outcomes):
     return round(float(np.mean(outcomes)), 4) if outcomes else None
 
 
-def main():
+def splits():
     studies = {"simulated_0": simulated_study(0), "simulated_1": simulated_study(1), "kuairand": kuairand_study()}
     logs, mismatches = {}, {}
     for log, study in studies.items():
@@ -164,21 +165,31 @@ def main():
         for name, figures in logs[log].items():
             print(f"{log:12} {name:24}", *(f"{key} {value}" for key, value in figures.items()), sep="  ", flush=True)
     rows = [figures for metrics in logs.values() for figures in metrics.values() if figures["intervals"]]
-    # With no models the slot is off, which leaves fresh items to the main feed's luck.
-    loops = {"page": closed_loops("page", 0.5, 7, ()), "slot": closed_loops("slot", 0.25, 3, ("two_tower", "ranker"))}
-    result = {
+    return {
         "splits": SPLITS,
         "planted_splits": PLANTED_SPLITS,
         "aa_false_alarm_max": max(row["false_alarm"] for row in rows),
         "small_arms_false_alarm_max": max(row["small_arms"] or 0 for row in rows),
         "interval_coverage": min(row["coverage"] for row in rows if row["coverage"] is not None),
         "sample_ratio_false_alarms": mismatches,
+        "logs": logs,
+    }
+
+
+def co_diverted():
+    # With no models the slot is off, which leaves fresh items to the main feed's luck.
+    loops = {"page": closed_loops("page", 0.5, 7, ()), "slot": closed_loops("slot", 0.25, 3, ("two_tower", "ranker"))}
+    return {
         "closed_loops": CLOSED_LOOPS,
         "co_diverted_false_alarms": {scope: found[0] for scope, found in loops.items()},
         "co_diverted_false_alarms_by_users_only": {scope: found[1] for scope, found in loops.items()},
-        "logs": logs,
     }
-    print(json.dumps(result))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--closed-loops", action="store_true", help="Run co-diverted A/A experiments instead.")
+    print(json.dumps(co_diverted() if parser.parse_args().closed_loops else splits()))
 
 
 if __name__ == "__main__":
