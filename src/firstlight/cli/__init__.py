@@ -54,5 +54,10 @@ def main() -> None:
         progress.spinner.stop()
         err.print(str(error), style="red")
         sys.exit(error.exit_status)
+    except ModuleNotFoundError as error:
+        progress.spinner.stop()
+        extras = "Install Firstlight with the extra `serving`, `training`, `airflow` or `all`"
+        err.print(f"This command needs {error.name}, which is not installed. {extras}.", style="red")
+        sys.exit(1)
     finally:
         progress.spinner.stop()
