@@ -15,6 +15,11 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 
+def pytest_collection_modifyitems(items):
+    """The Airflow test takes as long as all the others together, so it starts first."""
+    items.sort(key=lambda item: item.path.name != "test_airflow.py")
+
+
 def require(present, reason):
     """Skip a test whose service or data is absent; in CI, fail it."""
     if not present:

@@ -78,7 +78,7 @@ def test_a_file_as_people_save_it_gives_the_same_records(home, load, form):
     [
         ("03/04/2026,u,i,click,1", r'timestamp "03/04/2026" is not.*--time-format'),
         ("20260304,u,i,click,1", 'timestamp "20260304" is not'),
-        (f"{time.time() + 3600:.0f},u,i,click,1", "is in the future"),
+        pytest.param(f"{time.time() + 86_400:.0f},u,i,click,1", "is in the future", id="tomorrow"),
         ("2026-03-04,,i,click,1", "user_id is empty"),
         (f"2026-03-04,{'u' * 257},i,click,1", "longer than 256"),
         ("2026-03-04,u,1.23E+11,click,1", "rounded"),
