@@ -155,7 +155,7 @@ def test_an_alias_moved_by_hand_reaches_no_server_and_raises_an_alert(platform):
 
 
 def test_pruning_spares_what_an_alias_or_an_experiment_uses(platform):
-    platform.configure("[gate]\nkeep_versions = 1")
+    platform.configure("[gate]\nkeep_versions = 1\nwatch_hours = 0")
     champions(platform, 3)
     arms = (Arm(name="a"), Arm(name="b", models={"two_tower": platform.judged()["version"]}))
     experiments.create(platform.home, Design(name="test", arms=arms, k=2))
@@ -165,6 +165,13 @@ def test_pruning_spares_what_an_alias_or_an_experiment_uses(platform):
     champions(platform, 1)
     assert [str(version.version) for version in platform.registry.versions("two_tower")] == list("65431")
     assert not second.exists()
+
+
+def test_pruning_spares_the_reference_that_a_rollback_would_restore(platform):
+    platform.configure("[gate]\nkeep_versions = 1\nwatch_hours = 0")
+    champions(platform, 3)
+    advance(platform.home, platform.judged(matches_reference=True))
+    assert [str(version.version) for version in platform.registry.versions("two_tower")] == list("431")
 
 
 def test_the_reference_moves_only_to_a_version_that_matches_it(platform):

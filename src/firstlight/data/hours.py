@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from firstlight.data.answers import Answer
+from firstlight.data.answers import Answer, outside
 from firstlight.data.records import query
 from firstlight.schema import Array, moment, seconds
 
@@ -18,6 +18,7 @@ EARLIER_DAYS, FEWEST_EARLIER_DAYS = 7, 2
 LEAD_IN = 14
 
 # `again` marks what the same user did before, as another exposure; `repeat`, as the same one, which merges away.
+# Every hour looks back one day, or the newest would always seem the most repeated.
 _MARKED = """
 WITH slots AS (
     SELECT user_id, item_id, min(timestamp) AS served_at FROM decisions
@@ -30,12 +31,14 @@ WITH slots AS (
 )
 SELECT keyed.* EXCLUDE (act, showing), floor(epoch(timestamp) / 3600)::BIGINT - $origin AS hour, topic,
        items.item_id IS NOT NULL AS known, counted IS NOT NULL AS matched, coalesce(counted, false) AS counted,
-       showing != first(showing) OVER acts AS again, coalesce(showing = lag(showing) OVER acts, false) AS repeat,
+       showing != first(showing) OVER last_day AS again,
+       coalesce(showing = lag(showing) OVER acts, false) AS repeat,
        coalesce(timestamp >= (SELECT min(timestamp) FROM decisions) AND coalesce(source = 'fresh',
            timestamp BETWEEN served_at - INTERVAL 5 MINUTE AND served_at + INTERVAL 30 MINUTE), false) AS from_slot
 FROM keyed LEFT JOIN items USING (item_id) LEFT JOIN slots USING (user_id, item_id)
      LEFT JOIN answered USING (user_id, item_id, request_id)
-WINDOW acts AS (PARTITION BY act ORDER BY timestamp, showing)
+WINDOW acts AS (PARTITION BY act ORDER BY timestamp, showing),
+       last_day AS (PARTITION BY act ORDER BY timestamp RANGE BETWEEN INTERVAL 1 DAY PRECEDING AND CURRENT ROW)
 """
 
 
@@ -61,15 +64,18 @@ class Hours:
             items=query(topics, items=items),
         )
         whole = [answer for answer in given if answer.user_id is None]
+        self.accepted = [answer for answer in given if answer.user_id is not None and answer.action == "accept"]
+        """Answers that vouch for one user."""
         # The log's first hour is seldom complete.
         self.usable = (self.starts > pc.min(events["timestamp"]).value / 1e6) & ~self._touched(whole, "exclude")
         self.open = (self.starts >= first * HOUR) & ~self._touched(whole, "accept")
         """The hours to judge. What is left of one that is partly excluded must still be sound."""
         self.rows, self.users = self.series("count(*)", "count(DISTINCT user_id)")
 
-    def series(self, *aggregates: str, source: str = "events") -> list[Array]:
-        """SQL aggregates over each hour's rows. An hour with none gets 0."""
-        table = query(f"SELECT hour, {', '.join(aggregates)} FROM {source} GROUP BY hour", events=self.events)
+    def series(self, *aggregates: str, source: str = "events", less: Sequence[Answer] = ()) -> list[Array]:
+        """SQL aggregates over each hour's rows, but for those that `less` covers. An hour with none gets 0."""
+        sql = f"SELECT hour, {', '.join(aggregates)} FROM {source} GROUP BY hour"
+        table = query(sql, events=outside(self.events, less))
         values = np.zeros((len(aggregates), len(self.starts)))
         values[:, table["hour"].to_numpy()] = [column.cast(pa.float64()).fill_null(0) for column in table.columns[1:]]
         return list(values)

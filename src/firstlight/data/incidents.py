@@ -67,7 +67,7 @@ def _stalled(hours: Hours, settings: CheckSettings) -> Check:
 
 def _bot(hours: Hours, settings: CheckSettings) -> Check:
     by_user = "(SELECT hour, user_id, count(*) AS events FROM events WHERE NOT repeat GROUP BY ALL)"
-    (busiest,) = hours.series("max(events)", source=by_user)
+    (busiest,) = hours.series("max(events)", source=by_user, less=hours.accepted)
     severity = busiest / np.maximum(settings.max_user_events_per_hour, 5 * hours.usual(busiest))
     fix = "Block that user, whom the sample rows name first"
     sample = f"FROM {by_user} ORDER BY events DESC"

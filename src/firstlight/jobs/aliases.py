@@ -29,6 +29,8 @@ def reconcile(records: Records, registry: Registry, model: str) -> str | None:
         "reference": release.get("reference"),
         "challenger": records.log.controls(CANARIES).get(model, {}).get("version"),
     }
+    alive = {str(version.version) for version in registry.versions(model)}
+    wanted |= {alias: None for alias in ("previous", "reference") if wanted[alias] not in alive}
     written, message = records.log.controls(_WRITTEN).get(model), None
     if found.get("champion") not in (wanted["champion"], written):
         serving = f"version {release['version']}" if release else "no version"

@@ -73,7 +73,8 @@ def _mark_versions(records: Records, given: Answer) -> list[dict[str, Any]]:
 
 def _overlaps(version: ModelVersion, given: Answer) -> bool:
     if "data_start" not in version.tags:
-        return False
+        # A user's own model may have learned from anything up to the time of its data.
+        return float(version.tags.get("data_at", 0)) >= given.start
     first, last = (datetime.fromisoformat(version.tags[tag]).timestamp() for tag in ("data_start", "data_end"))
     # A warm start also holds all that came before its own data.
     return last >= given.start and (first < given.end or "parent" in version.tags)

@@ -53,6 +53,8 @@ def look(records: Records, model: str, canary: dict[str, Any], at: float) -> tup
         return "inconclusive", "The champion changed during its canary."
     if experiment is None or experiment.end is not None:
         return "inconclusive", "Its experiment was stopped."
+    if Registry(records.home).get(model, canary["version"]).tags.get("verdict") == "reject":
+        return "reject", "It was rejected during its canary."
     days = min(int((min(at, records.at(None)) - experiment.start) // DAY), settings.gate.canary_days)
     if days <= canary["looks"]:
         return None

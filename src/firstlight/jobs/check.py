@@ -7,7 +7,7 @@ from typing import Any
 from firstlight.data.answers import answers
 from firstlight.data.checking import Check, data_docs, outcome, validate
 from firstlight.data.findings import TOPIC, Outcome, keep_run
-from firstlight.data.hours import Hours
+from firstlight.data.hours import HOUR, Hours
 from firstlight.data.incidents import incidents
 from firstlight.data.records import Records
 from firstlight.data.suites import SUITES, Snapshot
@@ -17,6 +17,12 @@ from firstlight.jobs.skew import skew
 from firstlight.schema import DAY
 
 logger = logging.getLogger(__name__)
+
+
+class ChecksFailed(Stopped):
+    def __init__(self, failed: list[Outcome]) -> None:
+        super().__init__("\n  ".join(["The data checks failed.", *map(str, failed)]))
+        self.names = [outcome.name for outcome in failed]
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ class CheckResult:
 
     def stop_if_failed(self) -> None:
         if self.failed:
-            raise Stopped("\n  ".join(["The data checks failed.", *map(str, self.failed)]))
+            raise ChecksFailed(self.failed)
 
 
 def check(home: Home, at: float | None = None) -> CheckResult:
@@ -69,7 +75,9 @@ def run_checks(home: Home, at: float | None = None) -> CheckResult:
     findings = [asdict(replace(each, sample=[])) for each in result.failed + result.warned]
     last = result.summary() | {"run": run, "findings": findings}
     moved = {"cleared": start if result.failed else log.at} if log.at >= cleared else {}
-    records.log.control(TOPIC, {"last": last} | moved)
+    # A backfill says nothing of the feed as it is now, so it neither raises nor clears an alert.
+    if log.at >= cleared - HOUR:
+        records.log.control(TOPIC, {"last": last} | moved)
     for each in result.warned:
         logger.warning("%s", each)
     return result

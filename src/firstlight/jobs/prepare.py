@@ -2,9 +2,9 @@
 
 import logging
 
-from firstlight.errors import InputError, Stopped
+from firstlight.errors import InputError
 from firstlight.features.online import OnlineUsers
-from firstlight.jobs.check import check
+from firstlight.jobs.check import ChecksFailed, check
 from firstlight.jobs.snapshot import Snapshot
 from firstlight.schema import DAY, moment
 
@@ -23,9 +23,9 @@ def refusal(snapshot: Snapshot) -> str | None:
     """Prepare, and say why the data stops the run, if it does. Rows go to the log of the step, and no further."""
     try:
         prepare(snapshot)
-    except Stopped as error:
+    except ChecksFailed as error:
         log.error("%s", error)
-        return f"The data checks failed: {', '.join(snapshot.records.log.controls('checks')['last']['failed'])}."
+        return f"The data checks failed: {', '.join(error.names)}."
     except InputError as error:
         return str(error)
     return None

@@ -94,7 +94,8 @@ def describe(section: BaseModel, prefix: str = "") -> list[dict[str, Any]]:
         if isinstance(value := getattr(section, name), BaseModel):
             rows += describe(value, f"{prefix}{name}.")
         else:
-            text = masked(json.dumps(section.model_dump(mode="json")[name]))
+            # A notifier's arguments may hold a token, so only its name is shown.
+            text = masked(json.dumps(list(value) if name == "notifiers" else section.model_dump(mode="json")[name]))
             rows.append({"key": prefix + name, "value": text, "meaning": field.description})
     return rows
 
