@@ -91,6 +91,12 @@ def test_the_uniform_draw_is_uniform_over_the_eligible_and_gives_its_probability
     assert Counter(pick.row for pick in picks) == pytest.approx(dict.fromkeys(range(2, 6), 200), abs=45)
 
 
+def test_under_a_cap_a_prolific_provider_does_not_crowd_out_the_other_slots():
+    items = catalogue(500)
+    items["provider"][:400] = 0
+    assert len(fill(items, {"two_tower": in_order(range(500))}, None, Request(NOW, 5), provider_cap=0.5).picks) == 5
+
+
 @pytest.mark.parametrize("eligible", [3, 30_000])
 def test_a_large_corpus_gives_the_draws_probability_from_a_sample(eligible):
     items = catalogue(60_000)

@@ -59,10 +59,14 @@ def _stalled(hours: Hours, settings: CheckSettings) -> Check:
     # The second quietest day of the week, so that a weekend is no alarm.
     missed = totals[len(totals) // 4] if len(totals) >= FEWEST_EARLIER_DAYS else 0
     minutes = (hours.at - hours.newest) / 60
-    late = (minutes - 60 * hours.elapsed[later & ~unanswered].sum()) / settings.max_lag_minutes
+    lag = minutes - 60 * hours.elapsed[later & ~unanswered].sum()
+    # An hourly export that lands just after a run starts is an hour old, so that much silence only warns.
+    late, blocks = lag / min(60, settings.max_lag_minutes), bool(lag > settings.max_lag_minutes)
     severity = (silent & (hours.elapsed > 0)) * min(missed / MISSED_USERS, late)
     fault = f"are silent, as no event has come for {minutes:,.0f} minutes"
-    return _hourly(hours, "events.stalled", severity, fault, _RESEND, hours.rows, hours.usual(hours.rows))
+    return _hourly(
+        hours, "events.stalled", severity, fault, _RESEND, hours.rows, hours.usual(hours.rows), blocks=blocks
+    )
 
 
 def _bot(hours: Hours, settings: CheckSettings) -> Check:

@@ -187,4 +187,7 @@ class EventLog:
 
 
 def _newest_us(table: pa.Table) -> int | None:
+    if "shadow" in table.column_names:
+        # A rehearsal against an old log must not move the time that commands work at.
+        table = table.filter(pc.invert(table["shadow"].fill_null(False)))
     return pc.max(table["timestamp"]).value if "timestamp" in table.column_names else None

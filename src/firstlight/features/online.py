@@ -92,11 +92,11 @@ class OnlineUsers:
             after = 0
         elif after == head:
             return
-        self._checked = meaning
         for updates in (self._profiles(after, head), self._exposures(after, head, days)):
             while batch := list(islice(updates, _BATCH)):
                 self._write(batch)
         self._write([_with_profile(_PROGRESS, {"arrival": head, "days": days, "meaning": meaning})])
+        self._checked = meaning
 
     def _profiles(self, after: int, head: int) -> Iterator[Update]:
         if not len(self._records.log.read("users", after, head)):

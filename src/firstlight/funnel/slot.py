@@ -144,10 +144,13 @@ class Funnel:
         k = wanted + wanted // 4
         while True:
             found, scores = search(k)
-            eligible = self.eligible(found, request)
-            if len(eligible) >= wanted or len(found) < k:
-                return Nomination(found, _finite(scores), eligible[:wanted])
-            k = min(4 * k, 3 * k * wanted // (2 * len(eligible) + 1))
+            kept = eligible = self.eligible(found, request)
+            if self.policy.provider_cap is not None and request.slots > 1:
+                # Only one item of a provider can be picked, so a prolific one must not fill the shortlist.
+                kept = eligible[np.sort(np.unique(self.items["provider"][eligible], return_index=True)[1])]
+            if (len(eligible) >= wanted and len(kept) >= request.slots) or len(found) < k:
+                return Nomination(found, _finite(scores), kept[:wanted])
+            k = min(4 * k, 3 * k * wanted // (2 * len(eligible) + 1)) if len(eligible) < wanted else 4 * k
 
     def _keep(self, request: Request) -> int:
         return self.policy.prescored + request.slots - 1

@@ -14,7 +14,7 @@ from firstlight.funnel.page import main_rules
 from firstlight.funnel.rules import among, passing
 from firstlight.index import ExactIndex
 from firstlight.jobs.snapshot import Snapshot
-from firstlight.runtime import releases
+from firstlight.runtime import releases, thresholds
 from firstlight.runtime.engine import Engine
 from firstlight.runtime.model import Model
 from firstlight.runtime.page import MainRecommender
@@ -30,6 +30,7 @@ Top = Callable[[UserState], tuple[Array, Array]]
 def nominate(
     snapshot: Snapshot, name: str, users: list[str], k: int, candidates: list[str] | None, version: str | None
 ) -> pa.Table:
+    thresholds.enforce(snapshot.records)
     if name == "page":
         return main_lists(snapshot, _page_models(snapshot, version), users, k, candidates)
     return top_k(snapshot, _load(snapshot, name, version), users, k, candidates)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -46,6 +46,7 @@ class Arms:
     def __init__(self, outside: Engine, experiments: Sequence[Experiment] = ()) -> None:
         self.experiments = tuple(experiments)
         self.diverted = [experiment for experiment in experiments if experiment.co_diverted]
+        self.cover_page = any(experiment.scope == "page" for experiment in self.diverted)
         self._outside, self._state, self._places = Place(outside), outside.state, dict[str, Place]()
         self._parts = np.empty(0, np.int64)
         for experiment in experiments:
@@ -81,9 +82,11 @@ class Arms:
 
     def holds(self, part: int, rows: Array) -> Array:
         """A mask of the item rows that are in a part of the corpus."""
-        units = rows if self.diverted[0].split == "item" else self._state.table["provider"][rows]
-        held: Array = self._parts[units] == part
+        held: Array = self.parts_of(rows) == part
         return held
+
+    def parts_of(self, rows: Array | int) -> Any:
+        return self._parts[rows if self.diverted[0].split == "item" else self._state.table["provider"][rows]]
 
     def _hash_arrivals(self) -> None:
         """Extend `_parts`, which goes by item row or by provider code. Experiments that run together split alike."""

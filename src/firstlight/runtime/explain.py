@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from firstlight.funnel.inputs import Request
 from firstlight.funnel.rules import reasons, violations
 from firstlight.funnel.slot import Fill, Funnel
@@ -22,7 +24,7 @@ def explain(fill: Fill, funnel: Funnel, request: Request, ids: list[str]) -> dic
     for name, (found, scores, eligible) in fill.nominations.items():
         ruled_out = reasons(violations(funnel.items.take(found), funnel.policy, request))
         dropped |= {int(found[place]): ruled_out[place] for place in sorted(ruled_out)[:MAX_DROPPED]}
-        places = [place for place in range(len(found)) if place not in ruled_out][: len(eligible)]
+        places = np.isin(found, eligible)
         nominated[name] = scored(found[places], scores[places])
         dropped |= dict.fromkeys(eligible.tolist(), "prescorer")
     dropped |= dict.fromkeys(fill.prescored.tolist(), "prescorer" if fill.ranker_scores is None else "ranker")

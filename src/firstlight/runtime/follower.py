@@ -53,6 +53,8 @@ class Follower:
             head = self.records.log.head()
             while self.arrival < head:
                 self._apply_records(self.records.log.head(self.arrival, BATCH_ROWS))
+                # A takedown or a pause must not wait behind the rest of a large import.
+                self._apply_controls()
             if time.monotonic() - self._refreshed > _REFRESH_ANYWAY_S:
                 with self.lock:
                     self._refresh(np.empty(0, np.int64))

@@ -37,8 +37,12 @@ def listed(state: ItemState, policy: Policy, now: float) -> Array:
 
 def page_corpus(arms: Arms, user_id: str) -> Mask | None:
     """While a co-diverted experiment covers the page, a main list keeps to its user's part of the corpus."""
-    covered = any(experiment.scope == "page" for experiment in arms.diverted)
-    return partial(arms.holds, arms.of(user_id).part) if covered else None
+    return partial(arms.holds, arms.of(user_id).part) if arms.cover_page else None
+
+
+def corpus_beside(arms: Arms, row: int) -> Mask | None:
+    """Related items likewise keep to their item's part, which is that of whoever was shown it."""
+    return partial(arms.holds, arms.parts_of(row)) if arms.cover_page else None
 
 
 @dataclass(slots=True)
@@ -81,7 +85,7 @@ class MainRecommender:
         ranker, items = self._engine.models["ranker"], self._state.table.take(rows)
         return ranker.score(user, self._state.rows(user.history[0]["item"]), now, rows, items, weight)
 
-    def related(self, row: int, request: Request, k: int) -> list[Pick]:
+    def related(self, row: int, request: Request, k: int, allowed: Mask | None = None) -> list[Pick]:
         """The items nearest to one, by the first model that reads content, or with none by topics and provider."""
         sources = self._current(request.now)
         name = next((name for name in ("content", "two_tower") if name in sources.pools), "metadata")
@@ -93,7 +97,7 @@ class MainRecommender:
         else:
             query = np.append(sources.pools[name].model.vectors[row, :-1], 0)
             search = partial(sources.pools[name].search, query)
-        rows, scores = best_eligible(search, partial(self._eligible, request, lambda rows: rows != row), k)
+        rows, scores = best_eligible(search, lambda rows: self._eligible(request, allowed, rows) & (rows != row), k)
         return [Pick(found, name, score) for found, score in zip(rows.tolist(), scores.tolist(), strict=True)]
 
     def _generate(

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 
 from firstlight.features.user_state import UserState
 from firstlight.funnel.page import slot_position
-from firstlight.runtime.page import MainList, MainRecommender, page_corpus
+from firstlight.runtime.page import MainList, MainRecommender, corpus_beside, page_corpus
 from firstlight.schema import MAIN, MAX_ID_LENGTH, key_of
 from firstlight.serving import telemetry
 from firstlight.serving.bodies import MAX_EXCLUDED, Body, Context, Id, Recommend, Recommendation, Served
@@ -84,29 +84,35 @@ class _Pages:
     async def page(self, body: Page) -> dict[str, Any]:
         taken = [*(body.exclude or ()), *(body.main or ())]
         slot = Recommend.model_construct(user_id=body.user_id, exclude=taken, context=body.context, shadow=body.shadow)
-        return await run_in_threadpool(self._around, body, await self._slot.recommend(slot))
+        answer, made = await self._slot.recommend(slot), MainList()
+        just_seen = self._worker.just_seen.of(body.user_id)
+        # Whatever empties the slot for want of the user's features or of a log empties our list too.
+        blind = {"features_unavailable", "log_unavailable"} & set(answer["fallbacks"])
+        # The online store's reader belongs to this thread.
+        user = None if blind else self._user(body.user_id, made)
+        return await run_in_threadpool(self._around, body, answer, user, just_seen, made)
 
     def related(self, item_id: str, k: int, region: str | None) -> Related:
         self._follower.catch_up()
         with self._follower.lock:
             if (row := self._state.row(item_id)) is None or self._state.table["hidden"][row]:
                 raise HTTPException(404, f"There is no item {item_id!r}.")
-            picks = self._main.related(row, self._engine.request(UserState(), self._worker.clock(), region=region), k)
+            request = self._engine.request(UserState(), self._worker.clock(), region=region)
+            picks = self._main.related(row, request, k, corpus_beside(self._follower.arms, row))
         return Related(items=[Served(**self._item(*pick[:3])) for pick in picks])
 
-    def _around(self, body: Page, answer: dict[str, Any]) -> dict[str, Any]:
+    def _around(
+        self, body: Page, answer: dict[str, Any], known: UserState | None, just_seen: list[int], made: MainList
+    ) -> dict[str, Any]:
         """Add the main list to the slot's answer."""
-        worker, fresh, made = self._worker, answer["items"], MainList()
-        just_seen, now = worker.just_seen.of(body.user_id), worker.clock()
-        # Whatever empties the slot for want of the user's features or of a log empties our list too.
-        blind = {"features_unavailable", "log_unavailable"} & set(answer["fallbacks"])
-        user = UserState() if blind else self._user(body.user_id, made)
+        worker, fresh, user, now = self._worker, answer["items"], known or UserState(), self._worker.clock()
         with self._follower.lock:
+            just_seen += worker.just_seen.of(body.user_id)
             room = body.size - len(fresh)
             if body.main is not None:
                 main = self._theirs(body)[:room]
             else:
-                if not blind and not made.errors:
+                if known:
                     made = self._ours(body, user, just_seen, fresh, room, now)
                 main = [self._item(*pick[:3]) for pick in made.picks]
             at = self._position(user, now, main, fresh, made)
@@ -121,13 +127,13 @@ class _Pages:
             telemetry.FALLBACKS.labels(reason).inc()
         return answer | {"items": items, "versions": versions, "fallbacks": answer["fallbacks"] + fallbacks}
 
-    def _user(self, user_id: str, made: MainList) -> UserState:
+    def _user(self, user_id: str, made: MainList) -> UserState | None:
         try:
             return self._worker.users.read(user_id)
         except Exception as error:
             made.fallbacks.append("features_unavailable")
             made.errors.append(error)
-            return UserState()
+            return None
 
     def _ours(
         self, body: Page, user: UserState, just_seen: list[int], fresh: list[Item], size: int, now: float

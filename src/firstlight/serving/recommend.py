@@ -63,6 +63,7 @@ class Recommender:
 
         lap("features")
         with worker.follower.lock:
+            just_seen += worker.just_seen.of(body.user_id)  # a page may have been made while this waited
             place = worker.follower.arms.of(body.user_id)
             if not place.slot:
                 return _withheld(request_id, "off_in_arm") | {"arm": place.label}

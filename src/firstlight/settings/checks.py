@@ -12,9 +12,8 @@ class CheckSettings(Section):
     """This many events on unknown items never stop a run, however small the log."""
     max_dwell_mismatch_share: Share = 0.25
     """A run stops when more than this share of recent clicks disagree with `events.has_dwell`."""
-    max_lag_minutes: PositiveFloat = 90
-    """A run stops when the newest event is older than this, unless earlier days were as quiet. An hourly export that
-    lands just after a run starts is an hour old, and no stall."""
+    max_lag_minutes: PositiveFloat = 120
+    """A run stops when the newest event is older than this, unless earlier days were as quiet. An hour only warns."""
     max_user_events_per_hour: PositiveInt = 300
     """A run stops when one user has more events than this in an hour, and five times the usual busiest user's."""
     runs_kept: NonNegativeInt = 48
