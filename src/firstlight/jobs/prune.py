@@ -3,7 +3,7 @@
 import logging
 
 from firstlight.data.records import Records
-from firstlight.registry.versions import Registry
+from firstlight.registry.versions import Registry, is_checkpoint
 from firstlight.runtime import experiments, releases
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ def prune(records: Records, registry: Registry, model: str) -> list[str]:
     arms = (arm for experiment in experiments.running(records.log) for arm in experiment.arms)
     used |= {version for arm in arms for name, version in arm.models.items() if name == model}
     # A long run of rejections must not take away the checkpoint that the next warm start needs.
-    used |= {next((str(v.version) for v in versions if v.tags.get("verdict") != "reject" and "cursor" in v.tags), None)}
+    used |= {next((str(v.version) for v in versions if is_checkpoint(v)), None)}
     old = [str(version.version) for version in versions[rules.keep_versions :]]
     pruned = [version for version in old if version not in used]
     for version in pruned:

@@ -22,7 +22,7 @@ from firstlight.funnel.rules import passing, retirements
 from firstlight.home import Home
 from firstlight.jobs.candidate import FILES, Candidate, add_index, save
 from firstlight.jobs.snapshot import Snapshot
-from firstlight.registry.versions import Registry
+from firstlight.registry.versions import Registry, is_checkpoint
 from firstlight.runtime import releases
 from firstlight.schema import Array, moment
 
@@ -90,8 +90,7 @@ def _lock(home: Home, model: str) -> BaseFileLock:
 
 def last_checkpoint(registry: Registry) -> ModelVersion | None:
     """The newest real-time version that was not rejected."""
-    usable = (v for v in registry.versions("realtime") if v.tags.get("verdict") != "reject" and "cursor" in v.tags)
-    return next(usable, None)
+    return next(filter(is_checkpoint, registry.versions("realtime")), None)
 
 
 def _labelled(snapshot: Snapshot, model: str, parent: ModelVersion | None) -> Dataset:

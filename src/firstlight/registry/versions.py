@@ -170,3 +170,8 @@ def code_version() -> str:
         return installed("firstlight")
     commit = subprocess.run(["git", "describe", "--always", "--dirty"], cwd=root, capture_output=True, text=True)
     return f"{installed('firstlight')}+{commit.stdout.strip()}"
+
+
+def is_checkpoint(version: ModelVersion) -> bool:
+    """Whether a warm start may go on from a version: it has a place in the log, and was not rejected."""
+    return version.tags.get("verdict") != "reject" and "cursor" in version.tags
